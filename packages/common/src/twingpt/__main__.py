@@ -1,0 +1,3 @@
+from twingpt.cli import main
+
+main()

@@ -1,0 +1,41 @@
+"""The command line. Commands import their work when called, so that `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from twingpt.errors import UserError
+from twingpt.version import __version__
+
+COMMANDS: list = []
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in COMMANDS:
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"twingpt {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Train, convert and score GPT-2 and Llama-style models, in PyTorch and in JAX."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="twingpt")
+    except UserError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(
+            f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}"
+        )

@@ -1,0 +1,1 @@
+"""Evidence that a model is right, and that the backends agree."""

@@ -1,0 +1,1 @@
+"""Held-out loss, instruction tuning, judges and their statistics."""

@@ -1,0 +1,1 @@
+"""Models on disk: checkpoints, name maps and other projects' layouts."""
