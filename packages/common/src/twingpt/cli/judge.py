@@ -1,0 +1,99 @@
+"""`twingpt judge`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from twingpt.cli.options import EncodingOption, JsonOption, OutOption, SetOption, show
+
+ANSWERS_FILE = "answers.json"
+
+
+def judge(
+    answers: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="ANSWERS...",
+            help="One file of answers for each model, or the folder that `ift` wrote.",
+        ),
+    ],
+    out: OutOption,
+    judge: Annotated[
+        str, typer.Option(help="llm, or a weak proxy that needs no key: reference or chrf.")
+    ] = "reference",
+    base_url: Annotated[
+        str | None, typer.Option(help="An OpenAI-compatible endpoint. Default: OpenAI's.")
+    ] = None,
+    judge_model: Annotated[
+        str | None,
+        typer.Option(help="The endpoint's model; for reference, an embedding or entailment model."),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Fixes the order of the answers.")] = None,
+    concurrency: Annotated[int | None, typer.Option(help="Calls in flight at once.")] = None,
+    retries: Annotated[int | None, typer.Option(help="Further tries of a failed call.")] = None,
+    asks: Annotated[
+        int | None, typer.Option(help="The most replies for a row, while none can be read.")
+    ] = None,
+    timeout: Annotated[float | None, typer.Option(help="Seconds to wait for a reply.")] = None,
+    overrides: SetOption = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Count the calls and tokens, and spend none.")
+    ] = False,
+    encoding: EncodingOption = "utf-8",
+    as_json: JsonOption = False,
+) -> None:
+    """Score several models' answers to the same instructions, from 0 to 100.
+
+    The LLM judge takes its key from OPENAI_API_KEY. Run again, it pays for no verdict twice.
+    """
+    from twingpt.evals.instructions import read_answers
+    from twingpt.evals.judging import JudgeSettings, judge_answers, judging_cost, judging_text
+    from twingpt.settings import overridden, validated
+
+    flags = {
+        "judge": judge,
+        "base_url": base_url,
+        "model": judge_model,
+        "seed": seed,
+        "concurrency": concurrency,
+        "retries": retries,
+        "asks": asks,
+        "timeout": timeout,
+    }
+    given = {key: value for key, value in flags.items() if value is not None}
+    settings = validated(JudgeSettings, overridden(given, overrides or ()))
+    files = [path / ANSWERS_FILE if path.is_dir() else path for path in answers]
+    rows = [read_answers(file, encoding) for file in files]
+    by_model = dict(zip(model_names(files), rows, strict=True))
+    if dry_run:
+        cost = judging_cost(by_model, settings, out)
+        text = (
+            f"Rows: {cost.rows}. Calls to make: {cost.calls}. Tokens: about "
+            f"{cost.prompt_tokens:,} in and {cost.reply_tokens:,} out, besides any reasoning."
+        )
+        show(as_json, cost.model_dump(), text)
+    else:
+        judging = judge_answers(by_model, settings, out)
+        show(as_json, judging.model_dump(mode="json"), judging_text(judging))
+
+
+def model_names(files: Sequence[Path]) -> list[str]:
+    """For each file, the shortest end of its path that tells it from the others."""
+    # Not resolve(): a link's own name is the one that the user chose.
+    paths = [Path(os.path.normpath(file.absolute())) for file in files]
+    parts = [
+        (path.parent if path.name == ANSWERS_FILE else path.with_suffix("")).parts for path in paths
+    ]
+    names: list[str] = []
+    for index, own in enumerate(parts):
+        others = set(parts) - {own}
+        depth = 1
+        while any(other[-depth:] == own[-depth:] for other in others):
+            depth += 1
+        name = Path(*own[-depth:]).as_posix()
+        repeat = parts[:index].count(own)
+        names.append(f"{name} ({repeat + 1})" if repeat else name)
+    return names

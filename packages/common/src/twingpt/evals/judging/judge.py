@@ -1,0 +1,78 @@
+"""A whole judging: match the rows, score them, and store the result."""
+
+import json
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from twingpt.errors import UserError
+from twingpt.evals.instructions import Answer
+from twingpt.evals.judging.llm import Cost, llm_cost, llm_scored
+from twingpt.evals.judging.matching import matched_rows
+from twingpt.evals.judging.offline import offline_scored
+from twingpt.evals.judging.prompt import REPLY, TASK
+from twingpt.evals.judging.results import JUDGING_FILE, ROWS_FILE, JudgedRow, JudgedRows, Judging
+from twingpt.evals.judging.settings import JudgeSettings
+from twingpt.evals.judging.summary import length_correlation, model_scores, position_effects
+from twingpt.files import locked, sha256_text
+from twingpt.version import __version__
+
+CAVEAT = (
+    "These scores are a weak proxy: they measure likeness to one reference answer, not "
+    "correctness, and agree only loosely with an LLM judge."
+)
+LIBRARIES = {"llm": (), "reference": ("torch", "transformers"), "chrf": ("sacrebleu",)}
+
+
+def judge_answers(
+    answers: Mapping[str, Sequence[Answer]], settings: JudgeSettings, out: Path
+) -> Judging:
+    """Score each named model's answers, and write the result into folder `out`."""
+    rows = matched_rows(answers)
+    if out.is_file():
+        raise UserError(f"{out} is a file, but a judging is a folder. Choose another --out.")
+    with locked(out):
+        if settings.judge == "llm":
+            rows = llm_scored(rows, settings, out)
+        else:
+            rows = offline_scored(rows, settings)
+        judging = _judging(rows, settings)
+        JudgedRows(id=judging.id, rows=rows).write(out / ROWS_FILE)
+        judging.write(out / JUDGING_FILE)
+    return judging
+
+
+def judging_cost(
+    answers: Mapping[str, Sequence[Answer]], settings: JudgeSettings, out: Path
+) -> Cost:
+    """The calls and tokens that `judge_answers` would spend. It calls and writes nothing."""
+    rows = matched_rows(answers)
+    return llm_cost(rows, settings, out) if settings.judge == "llm" else Cost(rows=len(rows))
+
+
+def _judging(rows: Sequence[JudgedRow], settings: JudgeSettings) -> Judging:
+    is_llm, model = settings.judge == "llm", settings.model_name
+    method: dict[str, object] = {"model": model} if model else {}
+    if is_llm:
+        wording = sha256_text(TASK + REPLY)
+        method |= {"seed": settings.seed, "request": settings.request, "prompt_sha256": wording}
+    # Asked again, an LLM gives other scores, which make another judging.
+    fields = {"response", "score"} if is_llm else {"response"}
+    answers = [{n: a.model_dump(include=fields) for n, a in row.answers.items()} for row in rows]
+    rows_sha256 = _hash([(row.instruction, row.input, row.output) for row in rows])
+    return Judging(
+        id=_hash([settings.judge, method, rows_sha256, answers])[:16],
+        judge=settings.judge,
+        name=f"{settings.judge} ({model})" if model else "chrF",
+        caveat="" if is_llm else CAVEAT,
+        method=method,
+        rows_sha256=rows_sha256,
+        versions={"twingpt": __version__} | {n: version(n) for n in LIBRARIES[settings.judge]},
+        models=[model_scores(name, rows) for name in rows[0].answers],
+        position_effects=position_effects(rows),
+        length_correlation=length_correlation(rows),
+    )
+
+
+def _hash(value: object) -> str:
+    return sha256_text(json.dumps(value, sort_keys=True))

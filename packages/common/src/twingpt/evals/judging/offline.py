@@ -1,0 +1,46 @@
+"""The judges that need no key: each scores an answer by its likeness to the reference answer."""
+
+from collections.abc import Sequence
+
+from sacrebleu.metrics.chrf import CHRF
+
+from twingpt.console import warn
+from twingpt.errors import needs_extra
+from twingpt.evals.judging.results import JudgedAnswer, JudgedRow
+from twingpt.evals.judging.settings import JudgeSettings
+
+
+def offline_scored(rows: Sequence[JudgedRow], settings: JudgeSettings) -> list[JudgedRow]:
+    # Sorted, so that the batches, and with them the last digits, ignore the order of the files.
+    pairs = sorted(
+        {(answer.response, row.output.strip()) for row in rows for answer in row.answers.values()}
+    )
+    # A model gives a copy less than full marks, and an empty answer more than none.
+    scores = {pair: 100.0 if pair[0] else 0.0 for pair in pairs if pair[1]}
+    unsure = [pair for pair in scores if pair[0] not in ("", pair[1])]
+    scores.update(zip(unsure, _likeness(unsure, settings), strict=True))
+    if blank := sum(not row.output.strip() for row in rows):
+        warn(f"{blank} of {len(rows)} rows have no reference answer and are unscored.")
+
+    def scored(row: JudgedRow) -> JudgedRow:
+        reference = row.output.strip()
+        answers = {
+            name: JudgedAnswer(response=own.response, score=scores.get((own.response, reference)))
+            for name, own in row.answers.items()
+        }
+        problem = "" if reference else "the reference answer is blank"
+        return row.model_copy(update={"answers": answers, "problem": problem})
+
+    return [scored(row) for row in rows]
+
+
+def _likeness(pairs: Sequence[tuple[str, str]], settings: JudgeSettings) -> list[float]:
+    if settings.judge == "chrf":
+        chrf = CHRF()
+        scores = [chrf.sentence_score(answer, [reference]).score for answer, reference in pairs]
+    else:
+        with needs_extra("hf", "The reference judge (unlike --judge chrf)"):
+            from twingpt.outside.similarity import similarities
+
+        scores = [100 * value for value in similarities(settings.model_name, pairs)]
+    return [round(score, 2) for score in scores]

@@ -1,0 +1,48 @@
+"""From scored rows to each model's mean, and to the measures of a judge's bias."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+from scipy import stats
+
+from twingpt.evals.judging.results import JudgedRow, ModelScores
+from twingpt.evals.statistics import Estimate, estimate
+
+
+def model_scores(name: str, rows: Sequence[JudgedRow]) -> ModelScores:
+    answers = [row.answers[name] for row in rows]
+    scored = [answer.score for answer in answers if answer.score is not None]
+    mean = estimate(scored) if scored else None
+    return ModelScores(
+        name=name,
+        score=mean.value if mean else None,
+        ci95=(max(mean.ci95[0], 0), min(mean.ci95[1], 100)) if mean and mean.ci95 else None,
+        scores=[answer.score for answer in answers],
+        unscored=len(answers) - len(scored),
+        mean_length=fmean(len(answer.response) for answer in answers),
+    )
+
+
+def position_effects(rows: Sequence[JudgedRow]) -> list[Estimate]:
+    by_position = [
+        sorted(
+            (answer.position, answer.score) for answer in row.answers.values() if answer.position
+        )
+        for row in rows
+        if not row.problem
+    ]
+    if not by_position or len(by_position[0]) < 2:
+        return []
+    scores = np.array(by_position)[:, :, 1]  # [row, position]
+    # Taking out each row's mean takes out how hard the row is.
+    return [estimate(column) for column in (scores - scores.mean(axis=1, keepdims=True)).T]
+
+
+def length_correlation(rows: Sequence[JudgedRow]) -> float | None:
+    answers = [answer for row in rows for answer in row.answers.values()]
+    lengths = [len(answer.response) for answer in answers if answer.score is not None]
+    scores = [answer.score for answer in answers if answer.score is not None]
+    if len(set(lengths)) < 2 or len(set(scores)) < 2:
+        return None
+    return float(stats.spearmanr(lengths, scores).statistic)

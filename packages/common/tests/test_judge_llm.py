@@ -1,0 +1,293 @@
+"""The LLM judge, against a mock of Chat Completions on loopback. All rows are model-written."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from twingpt.evals.instructions import Answer, write_answers
+from twingpt.evals.judging import read_judged_rows
+
+pytest.importorskip("openai")
+
+KEY = "sk-made-up-for-these-tests"
+ROWS = 12
+DESERVED = {
+    name: [base + row for row in range(ROWS)] for name, base in [("a", 70), ("b", 10), ("c", 40)]
+}
+
+
+def verdict(scores):
+    return json.dumps(
+        {f"Model {n}": {"score": s, "comments": f"got {s}"} for n, s in enumerate(scores, 1)}
+    )
+
+
+def fair(prompt):
+    return verdict(map(int, re.findall(r"worth (\d+)", prompt)))
+
+
+def row_of(prompt):
+    return int(re.search(r"Question (\d+)", prompt)[1])
+
+
+class Handler(BaseHTTPRequestHandler):
+    """`server.behave(prompt)` gives a reply's text, a status with an error, or a raw body."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        prompt = body["messages"][-1]["content"]
+        self.server.calls.append(
+            body | {"row": row_of(prompt), "key": self.headers["Authorization"]}
+        )
+        outcome = self.server.behave(prompt)
+        status, content = 200, outcome
+        if isinstance(outcome, tuple):
+            status, content = outcome[0], json.dumps({"error": outcome[1]}).encode()
+        elif not isinstance(outcome, bytes):
+            content = json.dumps({"choices": [{"message": {"content": outcome}}]}).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Retry-After-Ms", "1")
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def handle_error(self, *_):
+        """Clients hang up on purpose here."""
+
+    def calls_for(self, prompt):
+        return sum(call["row"] == row_of(prompt) for call in self.calls)
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with Server(("127.0.0.1", 0), Handler) as mock:
+        mock.calls, mock.behave, mock.released = [], fair, threading.Event()
+        threading.Thread(target=mock.serve_forever, args=(0.01,), daemon=True).start()
+        yield mock
+        mock.released.set()
+        mock.shutdown()
+
+
+@pytest.fixture
+def command(server, tmp_path):
+    for name, scores in DESERVED.items():
+        answers = [
+            Answer(instruction=f"Question {row}", output="Yes.", model_response=f"worth {score}")
+            for row, score in enumerate(scores)
+        ]
+        write_answers(tmp_path / f"{name}.json", answers)
+
+    def build(*options, names="abc"):
+        url = f"http://127.0.0.1:{server.server_port}/v1"
+        files = [str(tmp_path / f"{name}.json") for name in names]
+        fixed = ["--judge", "llm", "--base-url", url, "--out", str(tmp_path / "out"), "--json"]
+        return ["judge", *files, *fixed, *map(str, options)]
+
+    return build
+
+
+def scores(outcome):
+    assert outcome.code == 0, outcome.err
+    return {model["name"]: model["scores"] for model in json.loads(outcome.out)["models"]}
+
+
+def without(row):
+    return {name: [*own[:row], None, *own[row + 1 :]] for name, own in DESERVED.items()}
+
+
+def test_each_score_goes_to_its_model_in_one_call_a_row(cli, command, server, tmp_path):
+    outcome = cli(*command("--judge-model", "wise", "--set", "request.temperature=0"))
+    assert scores(outcome) == DESERVED
+    assert sorted(call["row"] for call in server.calls) == list(range(ROWS))
+    sent = {(call["model"], call["temperature"], call["key"]) for call in server.calls}
+    assert sent == {("wise", 0, f"Bearer {KEY}")}
+    assert json.loads(outcome.out)["caveat"] == ""
+    kept = read_judged_rows(tmp_path / "out").rows[3].answers["b"]
+    assert (kept.response, kept.score, kept.comments) == ("worth 13", 13, "got 13")
+    assert not re.search("worth|Question|got 13", (tmp_path / "out/judging.json").read_text())
+
+
+def test_a_judge_that_favours_the_first_answer_yields_a_tie_and_is_exposed(cli, command, server):
+    server.behave = lambda _: verdict([90, 30, 30])
+    result = json.loads(cli(*command()).out)
+    assert [model["score"] for model in result["models"]] == [50, 50, 50]
+    assert [effect["value"] for effect in result["position_effects"]] == [40, -20, -20]
+
+
+def test_a_rerun_makes_no_call_even_with_the_files_in_another_order(cli, command, server):
+    first = cli(*command())
+    assert cli(*command()).out == first.out
+    assert list(scores(cli(*command(names="cab"))).items()) == [(n, DESERVED[n]) for n in "cab"]
+    assert len(server.calls) == ROWS
+
+
+def test_only_what_changed_is_paid_for_again(cli, command, server, tmp_path):
+    cli(*command())
+    next((tmp_path / "out/verdicts").iterdir()).write_text("{")
+    assert scores(cli(*command())) == DESERVED
+    file = tmp_path / "a.json"
+    file.write_text(file.read_text().replace("worth 70", "worth 5"))
+    assert scores(cli(*command()))["a"][0] == 5
+    assert len(server.calls) == ROWS + 2
+    cli(*command("--judge-model", "another"))
+    assert len(server.calls) == 2 * ROWS + 2
+
+
+def test_a_dry_run_counts_what_is_left_and_spends_nothing(cli, command, server, tmp_path):
+    cost = json.loads(cli(*command("--dry-run")).out)
+    assert not server.calls and not (tmp_path / "out").exists()
+    cli(*command())
+    sent = sum(len(call["messages"][0]["content"]) for call in server.calls)
+    assert (cost["calls"], cost["prompt_tokens"]) == (ROWS, pytest.approx(sent / 4, abs=1))
+    assert json.loads(cli(*command("--dry-run")).out)["calls"] == 0
+
+
+@pytest.mark.parametrize("fault", [(429, {}), (500, {}), "Both are fine.", None, verdict([1, 2])])
+def test_a_passing_fault_loses_nothing(cli, command, server, fault):
+    server.behave = lambda prompt: fault if server.calls_for(prompt) < 3 else fair(prompt)
+    assert scores(cli(*command())) == DESERVED
+
+
+def test_a_time_out_loses_nothing(cli, command, server):
+    def stall_once(prompt):
+        if row_of(prompt) == 5 and server.calls_for(prompt) == 1:
+            server.released.wait(30)
+        return fair(prompt)
+
+    server.behave = stall_once
+    assert scores(cli(*command("--timeout", 0.5))) == DESERVED
+    assert Counter(call["row"] for call in server.calls)[5] >= 2
+
+
+def test_fenced_json_among_prose_is_read_at_the_first_ask(cli, command, server):
+    server.behave = lambda prompt: f"Here {{it}} is:\n```json\n{fair(prompt)}\n```\nGood luck!"
+    assert scores(cli(*command())) == DESERVED
+    assert len(server.calls) == ROWS
+
+
+@pytest.mark.parametrize("reply", ["I like them all.", verdict([50, 150, 50]), verdict([50, 50])])
+def test_an_unusable_verdict_is_unscored_counted_and_not_bought_again(cli, command, server, reply):
+    server.behave = lambda prompt: reply if row_of(prompt) == 0 else fair(prompt)
+    for _ in range(2):
+        outcome = cli(*command("--asks", 2))
+        assert scores(outcome) == without(0)
+        assert len(server.calls) == ROWS + 1
+    first = json.loads(outcome.out)["models"][0]
+    assert (first["score"], first["unscored"]) == (76, 1)
+    assert "1 of 12 rows got no usable verdict" in outcome.err
+
+
+def test_with_no_usable_verdict_there_is_no_score(cli, command, server):
+    server.behave = lambda _: "Nice."
+    first = json.loads(cli(*command()).out)["models"][0]
+    assert (first["score"], first["ci95"], first["unscored"]) == (None, None, ROWS)
+
+
+@pytest.mark.parametrize("fault", [(503, {}), (400, {"message": "too long"}), b"<html>", b"{}"])
+def test_a_row_with_no_reply_is_unscored_until_a_rerun_asks_for_it(cli, command, server, fault):
+    server.behave = lambda prompt: fault if row_of(prompt) == 4 else fair(prompt)
+    before = cli(*command("--retries", 1))
+    assert scores(before) == without(4)
+    assert len(server.calls) <= ROWS + 1
+    server.behave, server.calls = fair, []
+    after = cli(*command())
+    assert (scores(after), len(server.calls)) == (DESERVED, 1)
+    assert json.loads(after.out)["id"] != json.loads(before.out)["id"]
+
+
+def test_calls_overlap_up_to_the_limit(cli, command, server):
+    running, peaks = set(), []
+
+    def slow(prompt):
+        running.add(prompt)
+        peaks.append(len(running))
+        time.sleep(0.1)
+        running.remove(prompt)
+        return fair(prompt)
+
+    server.behave = slow
+    cli(*command("--concurrency", 3))
+    assert 2 <= max(peaks) <= 3
+
+
+def test_a_kill_in_mid_run_keeps_every_verdict_that_came(cli, command, server):
+    stalled = threading.Event()
+
+    def stall_at_the_sixth(prompt):
+        if len(server.calls) == 6:
+            stalled.set()
+            server.released.wait(60)
+        return fair(prompt)
+
+    server.behave = stall_at_the_sixth
+    with subprocess.Popen([sys.executable, "-m", "twingpt", *command("--concurrency", 1)]) as run:
+        reached = stalled.wait(60)
+        run.kill()
+    assert reached
+    server.behave, server.calls = fair, []
+    assert scores(cli(*command())) == DESERVED
+    assert sorted(call["row"] for call in server.calls) == list(range(5, ROWS))
+
+
+@pytest.mark.parametrize(
+    ("status", "advice"), [(401, "OPENAI_API_KEY"), (404, "--judge-model"), (402, "credit")]
+)
+def test_a_wrong_key_model_or_account_stops_at_the_first_call(cli, command, server, status, advice):
+    server.behave = lambda _: (status, {"message": f"No luck with {KEY}"})
+    outcome = cli(*command())
+    assert (outcome.code, len(server.calls)) == (1, 1)
+    assert advice in outcome.err and KEY not in outcome.err
+
+
+def test_a_key_revoked_in_mid_run_stops_it_with_one_message(cli, command, server):
+    server.behave = lambda prompt: (401, {}) if row_of(prompt) else fair(prompt)
+    outcome = cli(*command("--concurrency", 2))
+    assert outcome.code == 1 and "OPENAI_API_KEY" in outcome.err
+    assert len(server.calls) <= 3
+
+
+def test_a_server_that_is_down_stops_the_run_with_advice(cli, command):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}/v1"
+        outcome = cli(*command("--base-url", url, "--retries", 0, "--timeout", 1))
+    assert outcome.code == 1 and "8 rows on end" in outcome.err
+
+
+def test_the_key_reaches_no_file_or_message_even_if_echoed(cli, command, server, tmp_path):
+    def echo(prompt):
+        return fair(prompt).replace("got", KEY) if row_of(prompt) else (400, {"message": KEY})
+
+    server.behave = echo
+    outcome = cli(*command())
+    assert scores(outcome) == without(0)
+    written = "".join(path.read_text() for path in tmp_path.rglob("*") if path.is_file())
+    assert KEY not in written + outcome.out + outcome.err
+
+
+@pytest.mark.parametrize("key", ["", "1"])
+def test_a_local_server_needs_no_real_key(cli, command, monkeypatch, key):
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    assert scores(cli(*command())) == DESERVED
+
+
+@pytest.mark.parametrize("url", ["127.0.0.1:{}", "http://me:secret@127.0.0.1:{}", "http://[:{}"])
+def test_a_base_url_that_is_malformed_or_holds_a_login_is_refused(cli, command, server, url):
+    outcome = cli(*command("--base-url", url.format(server.server_port)))
+    assert outcome.code == 1 and "base URL" in outcome.err and "secret" not in outcome.err
