@@ -5,10 +5,12 @@ from typing import Annotated
 
 import typer
 
+from twingpt.cli.judge import judge
+from twingpt.cli.prepare import prepare
 from twingpt.errors import UserError
 from twingpt.version import __version__
 
-COMMANDS: list = []
+COMMANDS = [prepare, judge]
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in COMMANDS:
