@@ -80,6 +80,15 @@ def test_answers_to_other_rows_are_refused(tmp_path, other, message):
         judge_answers({"a": PERFECT, "b": other}, CHRF, tmp_path)
 
 
+def test_white_space_and_the_spelling_of_accents_change_nothing(tmp_path):
+    composed, decomposed = "Un caf\u00e9", "Un\u00a0cafe\u0301 "
+    models = {
+        "a": answers(decomposed, references=[composed]),
+        "b": answers(composed, references=[decomposed]),
+    }
+    assert [model.score for model in judge_answers(models, CHRF, tmp_path).models] == [100, 100]
+
+
 def test_the_id_follows_the_rows_and_answers_but_not_how_calls_are_made(tmp_path):
     def identify(settings=CHRF, **models):
         return judge_answers(models, settings, tmp_path).id

@@ -67,6 +67,7 @@ def test_any_text_survives_a_csv_file(tmp_path_factory, text):
         ("a.json", "[]", "has no rows"),
         ("a.json", '[\n{"task": "x"\n', "line 3.*not valid JSON"),
         ("a.json", '[\n\n"x"]', "line 3: a row must be a JSON object"),
+        ("a.json", "// mine\n[]", 'before "// mine".*no comments'),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.jsonl", LINES + '{"task": "x"}', "line 3: best_answer is missing"),
         ("a.jsonl", '{"task": ["x"], "reply": "y"}', "must be text"),

@@ -87,9 +87,11 @@ def _json_rows(path: Path, text: str) -> Iterator[tuple[int, Cells]]:
                 )
             yield line, value.items()
     except json.JSONDecodeError as error:
+        rest = text[error.pos :].partition("\n")[0]
         raise UserError(
             f"{path}, line {error.lineno}, column {error.colno}: this is not valid JSON "
-            f"({error.msg}). The file must be one list of objects, or one object a line."
+            f"({error.msg}, before {_shown(rest)}). The file must be one list of objects, or one "
+            "object a line, with no comments, Markdown fences or trailing commas."
         ) from None
     except RecursionError:
         raise UserError(f"{path} is nested too deeply. A row must be a flat object.") from None

@@ -1,5 +1,6 @@
 """Lining up several models' answers, row by row."""
 
+import unicodedata
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 
@@ -27,6 +28,11 @@ def matched_rows(answers: Mapping[str, Sequence[Answer]]) -> list[JudgedRow]:
     ]
 
 
+def canonical(text: str) -> str:
+    """One spelling of white space and accents, which editors and spreadsheets change unasked."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
 def _in_order(name: str, own: Sequence[Answer], first: str, rows: Sequence[Answer]) -> list[str]:
     if len(own) != len(rows):
         raise UserError(f"{name} has {len(own)} rows, but {first} has {len(rows)}. {SAME_ROWS}")
@@ -46,5 +52,4 @@ def _in_order(name: str, own: Sequence[Answer], first: str, rows: Sequence[Answe
 
 
 def _identity(row: Answer) -> tuple[str, ...]:
-    # A trip through a spreadsheet changes white space, and leaves the row the same.
-    return tuple(" ".join(text.split()) for text in (row.instruction, row.input, row.output))
+    return tuple(map(canonical, (row.instruction, row.input, row.output)))
