@@ -1,0 +1,131 @@
+"""Text to ids and back, through the `tokenizers` library."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from twingpt import hub
+from twingpt.errors import UserError
+from twingpt.files import sha256_text
+
+TOKENIZER_FILE = "tokenizer.json"
+END_OF_TEXT = "<|endoftext|>"
+END_OF_TEXT_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+MIN_VOCAB_SIZE = 257  # Every byte, and the end of text.
+
+
+class Tokenizer:
+    """It adds nothing to a text, and a special token's name inside a text stays text."""
+
+    def __init__(self, inner: tokenizers.Tokenizer, end_of_text: int | None = None) -> None:
+        inner.no_padding()
+        inner.no_truncation()
+        inner.encode_special_tokens = True
+        self.inner = inner
+        self.vocab_size: int = max(inner.get_vocab().values(), default=-1) + 1
+        usual = (inner.token_to_id(name) for name in END_OF_TEXT_NAMES)
+        if end_of_text is None or not 0 <= end_of_text < self.vocab_size:
+            end_of_text = next((found for found in usual if found is not None), None)
+        self.end_of_text: int | None = end_of_text
+        """It parts documents and ends answers. None where the tokenizer has no such token."""
+
+    @classmethod
+    def load(cls, source: str | Path, end_of_text: int | None = None) -> Self:
+        """From a tokenizer.json, a folder that holds one, or a hub name."""
+        path = Path(source).expanduser()
+        if not path.exists():
+            path = hub.download(str(source), [TOKENIZER_FILE, "tokenizer_config.json"])
+        file = path / TOKENIZER_FILE if path.is_dir() else path
+        if not file.is_file():
+            raise UserError(
+                f"{source} has no {TOKENIZER_FILE}. Name a file, folder or hub model that has one "
+                "with --tokenizer."
+            )
+        try:
+            inner = tokenizers.Tokenizer.from_file(str(file))
+        except Exception as error:  # The library raises nothing narrower.
+            raise UserError(
+                f"{file} is damaged, or is not a {TOKENIZER_FILE} ({error}). Restore it."
+            ) from None
+        return cls(inner, _declared_end(inner, file) if end_of_text is None else end_of_text)
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int) -> Self:
+        """A byte-level BPE, which can spell any text. A small corpus may give fewer tokens."""
+        if not MIN_VOCAB_SIZE <= vocab_size <= 2**20:
+            raise UserError(
+                f"--vocab-size {vocab_size} is outside {MIN_VOCAB_SIZE} (every byte and the end "
+                f"of text) to {2**20:,}."
+            )
+        inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+        inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        inner.decoder = tokenizers.decoders.ByteLevel()
+        trainer = tokenizers.trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            special_tokens=[END_OF_TEXT],
+            initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        inner.train_from_iterator(texts, trainer)
+        return cls(inner)
+
+    def save(self, folder: Path) -> None:
+        (folder / TOKENIZER_FILE).write_text(self.inner.to_str(), encoding="utf-8")
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """On all cores."""
+        try:
+            encodings = self.inner.encode_batch_fast(list(texts), add_special_tokens=False)
+        except TypeError:  # What the library makes of a lone surrogate.
+            raise UserError("The text holds bytes that are not UTF-8. Save it as UTF-8.") from None
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return str(self.inner.decode([int(token) for token in ids], skip_special_tokens=False))
+
+    def require_end_of_text(self) -> int:
+        if self.end_of_text is None:
+            raise UserError(
+                f"The tokenizer has no end-of-text token (none of {', '.join(END_OF_TEXT_NAMES)}). "
+                "Name its own as eos_token in a tokenizer_config.json beside it."
+            )
+        return self.end_of_text
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal where ids mean the same, however the file was written."""
+        return sha256_text(json.dumps(sorted(self.inner.get_vocab().items())))
+
+    @cached_property
+    def byte_lengths(self) -> NDArray[np.int64]:
+        """How many bytes of text each id stands for; special tokens stand for none."""
+        lengths = np.zeros(self.vocab_size, np.int64)
+        byte_level = "ByteLevel" in repr(self.inner.decoder)
+        for token, index in self.inner.get_vocab().items():
+            # Byte-level tokens have a character for each byte. SentencePiece's mark a space as
+            # U+2581, and spell a lone byte as <0x0A>.
+            spelt = token if byte_level else re.sub(r"\u2581|^<0x\w\w>$", " ", token).encode()
+            lengths[index] = len(spelt)
+        for index, added in self.inner.get_added_tokens_decoder().items():
+            lengths[index] = 0 if added.special else len(added.content.encode())
+        return lengths
+
+
+def _declared_end(inner: tokenizers.Tokenizer, file: Path) -> int | None:
+    settings = file.with_name("tokenizer_config.json")
+    try:
+        token = json.loads(settings.read_bytes())["eos_token"]
+        index: int | None = inner.token_to_id(token if isinstance(token, str) else token["content"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    return index

@@ -1,0 +1,29 @@
+"""Backends by name. Nothing else in the shared package knows which ones exist."""
+
+import importlib
+import importlib.util
+
+from twingpt.backend import Backend, BackendOptions
+from twingpt.errors import UserError, needs_extra, suggestion
+from twingpt.settings import validated
+
+# Each name is also that of the framework's package and of the extra that installs it.
+BACKENDS = {"torch": "torch_gpt.backend", "jax": "jax_gpt.backend"}
+
+
+def backend_name(name: str | None) -> str:
+    """`name` if it is a backend's; for None, the first backend that is installed."""
+    if name is None:
+        return next((known for known in BACKENDS if importlib.util.find_spec(known)), "torch")
+    if name not in BACKENDS:
+        raise UserError(f"There is no backend '{name}'. {suggestion(name, BACKENDS)}")
+    return name
+
+
+def load_backend(name: str | None, **options: object) -> Backend:
+    """Import a backend and start it with `options`, the fields of `BackendOptions`."""
+    name, chosen = backend_name(name), validated(BackendOptions, options)
+    with needs_extra(name, f"The {name} backend"):
+        module = importlib.import_module(BACKENDS[name])
+    backend: Backend = module.start(chosen)
+    return backend

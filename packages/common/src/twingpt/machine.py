@@ -1,0 +1,52 @@
+"""What can be learnt about this machine without a framework."""
+
+import os
+import platform
+import re
+import shutil
+import sys
+from pathlib import Path
+
+
+def processor() -> str:
+    """The processor's name, with the number of cores that this process may use."""
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return f"{found[1] if found else platform.machine()} ({cores()} cores)"
+
+
+def cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def has_nvidia_driver() -> bool:
+    return shutil.which("nvidia-smi") is not None
+
+
+def peak_memory() -> int | None:
+    """This process's largest resident size so far, in bytes."""
+    if sys.platform == "linux":
+        # getrusage would count the memory of whichever process started this one.
+        found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        return int(found[1]) * 1024 if found else None
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return None
+
+
+def total_memory() -> int:
+    """The host's memory in bytes, or this container's limit where that is lower."""
+    import psutil
+
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.exists() else ""
+    total = int(psutil.virtual_memory().total)
+    return min(total, int(text)) if text.isdigit() else total
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twingpt"

@@ -1,0 +1,138 @@
+"""Checkpoints: one folder that says nothing of framework or topology."""
+
+from pathlib import Path
+
+from twingpt.backend import BackendInfo, OptimizerState
+from twingpt.config import Config
+from twingpt.data.dataset import DataSummary, Separator
+from twingpt.data.tokenizer import TOKENIZER_FILE, Tokenizer
+from twingpt.errors import UserError
+from twingpt.files import new_folder, sha256_file
+from twingpt.parameters import Tensors, require_shapes, shapes
+from twingpt.records import Record, StoredRecord
+from twingpt.weights.tensorfile import read_tensors, write_tensors
+
+CHECKPOINT_FILE = "checkpoint.json"
+MODEL_FILE = "model.safetensors"
+OPTIMIZER_FILE = "optimizer.safetensors"
+
+
+class Segment(Record):
+    """Who ran which steps."""
+
+    first_step: int
+    last_step: int
+    backend: BackendInfo
+    twingpt: str
+
+
+class Progress(Record):
+    """How far a run has come."""
+
+    step: int = 0
+    tokens: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    loss: float | None = None
+    best_val_loss: float | None = None
+    best_step: int | None = None
+    segments: list[Segment] = []  # noqa: RUF012
+
+
+class OptimizerCounts(Record):
+    updates: int
+    loss_scale: float
+    finite_streak: int
+
+
+class Checkpoint(StoredRecord):
+    """checkpoint.json. A converted model has no optimiser, and its progress is at step 0."""
+
+    config: Config
+    end_of_text: int | None = None
+    separator: Separator = "after"
+    data: list[DataSummary] = []  # noqa: RUF012
+    data_weights: list[float] = []  # noqa: RUF012
+    progress: Progress = Progress()
+    optimizer: OptimizerCounts | None = None
+    files: dict[str, str] = {}  # noqa: RUF012
+    """The sha256 of each other file of the folder."""
+
+
+def write_checkpoint(
+    folder: Path,
+    record: Checkpoint,
+    weights: Tensors,
+    tokenizer: Tokenizer,
+    state: OptimizerState | None = None,
+    *,
+    overwrite: bool = False,
+) -> None:
+    """All of it or nothing. `end_of_text`, `optimizer` and `files` are filled in here."""
+    with new_folder(folder, overwrite=overwrite) as partial:
+        write_tensors(partial / MODEL_FILE, weights)
+        tokenizer.save(partial)
+        counts = None
+        if state is not None:
+            moments = {
+                f"{kind}/{name}": tensor
+                for kind, tensors in state.moments.items()
+                for name, tensor in tensors.items()
+            }
+            write_tensors(partial / OPTIMIZER_FILE, moments)
+            counts = OptimizerCounts(
+                updates=state.updates,
+                loss_scale=state.loss_scale,
+                finite_streak=state.finite_streak,
+            )
+        files = {file.name: sha256_file(file) for file in sorted(partial.iterdir())}
+        filled = {"end_of_text": tokenizer.end_of_text, "optimizer": counts, "files": files}
+        record.model_copy(update=filled).write(partial / CHECKPOINT_FILE)
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    if not (folder / CHECKPOINT_FILE).is_file():
+        raise UserError(f"The checkpoint {folder} is damaged: {CHECKPOINT_FILE} is missing.")
+    return Checkpoint.read(folder / CHECKPOINT_FILE)
+
+
+def verified(folder: Path, record: Checkpoint, name: str) -> Path:
+    """The path of one of the checkpoint's files, if it is as it was written."""
+    path = folder / name
+    if not path.is_file() or sha256_file(path) != record.files.get(name):
+        problem = "is truncated or changed: its hash differs" if path.is_file() else "is missing"
+        raise UserError(
+            f"The checkpoint {folder} is damaged: {name} {problem}. "
+            "Restore it, or use an earlier checkpoint."
+        )
+    return path
+
+
+def read_weights(folder: Path, record: Checkpoint) -> Tensors:
+    path = verified(folder, record, MODEL_FILE)
+    weights = read_tensors(path)
+    require_shapes(weights, shapes(record.config.model), str(path))
+    return weights
+
+
+def read_tokenizer(folder: Path, record: Checkpoint) -> Tokenizer:
+    return Tokenizer.load(verified(folder, record, TOKENIZER_FILE), record.end_of_text)
+
+
+def read_optimizer(folder: Path, record: Checkpoint) -> OptimizerState | None:
+    if record.optimizer is None:
+        return None
+    moments: dict[str, Tensors] = {}
+    for key, tensor in read_tensors(verified(folder, record, OPTIMIZER_FILE)).items():
+        kind, _, name = key.partition("/")
+        moments.setdefault(kind, {})[name] = tensor
+    return OptimizerState(moments, **record.optimizer.model_dump())
+
+
+def run_checkpoints(run: Path) -> list[Path]:
+    """A run's checkpoints, oldest first."""
+    return sorted((run / "checkpoints").glob("step-" + "[0-9]" * 8))
+
+
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step:08d}"

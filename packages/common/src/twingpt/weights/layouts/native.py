@@ -1,0 +1,64 @@
+"""The layouts of `torch_gpt.GPT` and `jax_gpt.GPT` themselves."""
+
+import re
+from functools import partial
+from typing import Literal
+
+from twingpt.config import ModelConfig
+from twingpt.parameters import shapes
+from twingpt.weights.layouts.layout import Layout, Notes, Settings, Table, Target
+from twingpt.weights.mapping import SAME, TRANSPOSED, Form, NameMap, Rule, Shapes
+
+NATIVE_FILE = "twingpt.json"
+
+
+def flax_name(name: str) -> str:
+    """The path in `jax_gpt.GPT` of the tensor with this canonical name."""
+    owner, _, leaf = name.rpartition(".")
+    if leaf == "weight":
+        kind = owner.rpartition("_")[2]
+        leaf = {"embedding": "embedding", "norm": "scale"}.get(kind, "kernel")
+    return f"{owner}.{leaf}"
+
+
+class NativeSettings(Settings):
+    """twingpt.json."""
+
+    format_version: Literal[1] = 1
+    model: ModelConfig
+    end_of_text: int | None = None
+    separator: Literal["before", "after"] = "after"
+
+    def describe(self, stored: Shapes) -> Table:
+        return dict(self.model)
+
+    def notes(self) -> Notes:
+        return Notes(end_of_text=self.end_of_text, separator=self.separator)
+
+
+def _torch_rules(config: ModelConfig) -> list[Rule]:
+    modules = {re.sub(r"\d+", "#", name.rpartition(".")[0]) for name in shapes(config)}
+    return [Rule(module, module) for module in modules]
+
+
+def _flax_rules(config: ModelConfig) -> list[Rule]:
+    def form(module: str) -> Form:
+        leaf = flax_name(f"{module}.weight").rpartition(".")[2]
+        return Form((leaf, TRANSPOSED if leaf == "kernel" else SAME))
+
+    return [rule._replace(form=form(rule.foreign)) for rule in _torch_rules(config)]
+
+
+def _files(layout: str, config: ModelConfig, notes: Notes) -> dict[str, Table]:
+    header = {"format_version": 1, "layout": layout, "model": config.model_dump()}
+    return {NATIVE_FILE: header | notes.model_dump(exclude={"widened"})}
+
+
+TORCH = Layout(
+    "torch", r"token_embedding\.weight|\.query\.weight", NameMap(_torch_rules), NativeSettings
+)
+JAX = Layout(
+    "jax", r"token_embedding\.embedding|\.query\.kernel", NameMap(_flax_rules), NativeSettings
+)
+TO_TORCH = Target("torch_gpt", TORCH.names, lambda _: {}, partial(_files, "torch"))
+TO_JAX = Target("jax_gpt", JAX.names, lambda _: {}, partial(_files, "jax"))

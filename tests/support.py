@@ -1,0 +1,36 @@
+"""Small models, batches and comparisons that many tests share."""
+
+import numpy as np
+
+from twingpt.backend import IGNORE, Batch
+from twingpt.config import ModelConfig
+
+BACKENDS = ["torch", "jax"]
+
+# No two sizes are equal, so that a missed transpose or a swapped axis cannot hide.
+GPT2 = ModelConfig(vocab_size=301, context=24, width=36, layers=2, heads=3, mlp_width=52)
+LLAMA = ModelConfig(
+    vocab_size=301,
+    context=24,
+    width=36,
+    layers=2,
+    heads=4,
+    kv_heads=2,
+    head_dim=10,
+    mlp="swiglu",
+    mlp_width=52,
+    positions="rope",
+    norm="rmsnorm",
+    bias=False,
+)
+FAMILIES = {"gpt2": GPT2, "llama": LLAMA}
+
+
+def random_batch(config, rows=3, time=None, seed=0, ragged=False):
+    rng = np.random.default_rng(seed)
+    time = time or config.context
+    tokens = rng.integers(config.vocab_size, size=(rows, time + 1), dtype=np.int32)
+    targets = tokens[:, 1:].copy()
+    if ragged:
+        targets[np.arange(time) >= rng.integers(1, time, size=(rows, 1))] = IGNORE
+    return Batch(tokens[:, :-1].copy(), targets)
