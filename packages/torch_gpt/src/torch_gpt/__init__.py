@@ -1,1 +1,5 @@
-"""x"""
+"""twingpt's decoder in PyTorch."""
+
+from torch_gpt.model import GPT
+
+__all__ = ["GPT"]

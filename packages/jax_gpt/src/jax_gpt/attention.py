@@ -1,0 +1,130 @@
+"""Causal self-attention, with grouped queries and a key-value cache."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Bool, Float, Int
+
+from jax_gpt.layers import Rotation, dropout, make_linear, rotate, split, unit_rms
+from twingpt.config import ModelConfig
+
+QUERY_BLOCK = 128
+MAX_QUERY_BLOCKS = 8
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class LayerCache:
+    """Attention replaces both fields; a jitted caller returns the cache to keep them."""
+
+    keys: Float[Array, "batch kv_heads capacity head_dim"]
+    values: Float[Array, "batch kv_heads capacity value_dim"]
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: ModelConfig, dtype: DTypeLike, cudnn: bool, rngs: nnx.Rngs) -> None:
+        self.config = config
+        # cuDNN's kernel wants one head size, in multiples of 8 up to 128.
+        size = config.head_dim
+        self.cudnn = cudnn and size == config.value_dim and size % 8 == 0 and size <= 128
+        linear = partial(make_linear, config, dtype, rngs)
+        width, bias = config.width, config.qkv_bias
+        self.query = linear(width, config.heads * config.head_dim, bias)
+        self.key = linear(width, config.kv_heads * config.head_dim, bias)
+        self.value = linear(width, config.kv_heads * config.value_dim, bias)
+        self.output = (
+            linear(config.heads * config.value_dim, width, config.attention_output_bias, True)
+            if config.attention_output
+            else None
+        )
+
+    def __call__(
+        self,
+        x: Float[Array, "batch time width"],
+        rotation: Rotation | None,
+        cache: LayerCache | None,
+        positions: Int[Array, "batch 1"] | None,
+        key: Array | None,
+    ) -> Float[Array, "batch time width"]:
+        config, (batch, time, _) = self.config, x.shape
+        q = self.query(x).reshape(batch, time, config.heads, -1)
+        k = self.key(x).reshape(batch, time, config.kv_heads, -1)
+        v = self.value(x).reshape(batch, time, config.kv_heads, -1)
+        if config.qk_norm:
+            q, k = unit_rms(q, config.norm_eps), unit_rms(k, config.norm_eps)
+        if rotation is not None:
+            q, k = rotate(q, rotation), rotate(k, rotation)
+
+        if cache is not None and positions is not None:
+            mixed = attend_to_cache(q, k, v, cache, positions)
+        else:
+            if cache is not None:
+                cache.keys = cache.keys.at[:, :, :time].set(k.swapaxes(1, 2))
+                cache.values = cache.values.at[:, :, :time].set(v.swapaxes(1, 2))
+            if self.cudnn and time % 2 == 0 and (key is None or not config.dropout):
+                # Padding is on the right, so the causal flag is enough. A mask can give NaN
+                # gradients in this kernel (pytorch#196678).
+                mixed = jax.nn.dot_product_attention(
+                    q, k, v, is_causal=True, implementation="cudnn"
+                )
+            else:
+                mixed = attend(q, k, v, config.dropout, key)
+        mixed = mixed.reshape(batch, time, -1)
+        return mixed if self.output is None else self.output(mixed)
+
+
+def attend(
+    q: Float[Array, "batch time heads head_dim"],
+    k: Float[Array, "batch time kv_heads head_dim"],
+    v: Float[Array, "batch time kv_heads value_dim"],
+    rate: float,
+    key: Array | None,
+) -> Float[Array, "batch time heads value_dim"]:
+    """In blocks of queries, each against the keys up to its end: that skips the masked half."""
+    time = q.shape[1]
+    size = max(QUERY_BLOCK, -(-time // MAX_QUERY_BLOCKS))
+    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+    starts, blocks = range(0, time, size), []
+    for start, block_key in zip(starts, split(key, len(starts)), strict=True):
+        end = min(start + size, time)
+        visible = jnp.arange(end) <= jnp.arange(start, end)[None, :, None]
+        blocks.append(_mix(q[:, start:end], k[:, :, :end], v[:, :, :end], visible, rate, block_key))
+    return jnp.concatenate(blocks, axis=1)
+
+
+def attend_to_cache(
+    q: Float[Array, "batch 1 heads head_dim"],
+    k: Float[Array, "batch 1 kv_heads head_dim"],
+    v: Float[Array, "batch 1 kv_heads value_dim"],
+    cache: LayerCache,
+    positions: Int[Array, "batch 1"],
+) -> Float[Array, "batch 1 heads value_dim"]:
+    """Write one token a row into the cache, then attend to all that the row holds."""
+    write = jax.vmap(partial(jax.lax.dynamic_update_slice_in_dim, axis=1))
+    cache.keys = write(cache.keys, k.swapaxes(1, 2), positions[:, 0])
+    cache.values = write(cache.values, v.swapaxes(1, 2), positions[:, 0])
+    visible = jnp.arange(cache.keys.shape[2]) <= positions[:, :, None]
+    return _mix(q, cache.keys, cache.values, visible, 0.0, None)
+
+
+def _mix(
+    q: Float[Array, "batch queries heads head_dim"],
+    k: Float[Array, "batch kv_heads keys head_dim"],
+    v: Float[Array, "batch kv_heads keys value_dim"],
+    visible: Bool[Array, "#batch queries keys"],
+    rate: float,
+    key: Array | None,
+) -> Float[Array, "batch queries heads value_dim"]:
+    batch, queries, heads, head_dim = q.shape
+    groups = heads // k.shape[1]
+    # A group's queries follow each other in time, so that its keys are read once.
+    grouped = (q * head_dim**-0.5).swapaxes(1, 2).reshape(batch, -1, groups * queries, head_dim)
+    scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, k, preferred_element_type=jnp.float32)
+    scores = jnp.where(jnp.tile(visible, (1, groups, 1))[:, None], scores, -jnp.inf)
+    weights = dropout(jax.nn.softmax(scores), rate, key).astype(v.dtype)
+    return (weights @ v).reshape(batch, heads, queries, -1).swapaxes(1, 2)

@@ -1,0 +1,79 @@
+"""Which devices and precision to use."""
+
+import os
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jax_gpt.sharding import World
+from twingpt import machine
+from twingpt.backend import BackendOptions
+from twingpt.console import note, warn
+from twingpt.errors import UserError
+
+HALF = {"bf16": jnp.bfloat16, "fp16": jnp.float16}
+MEMORY_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    platform: str
+    precision: str
+    cudnn: bool
+    recompute: bool
+
+    @property
+    def dtype(self) -> DTypeLike:
+        """Of the matrix products."""
+        dtype: DTypeLike = HALF.get(self.precision, jnp.float32)
+        return dtype
+
+    @property
+    def attention(self) -> str:
+        return "cuDNN" if self.cudnn else "blocked causal (XLA)"
+
+    def matmuls(self) -> AbstractContextManager[None]:
+        """Forbid TF32, JAX's default on a GPU, where fp32 was asked for. It acts when tracing."""
+        exact = self.precision == "fp32" and self.platform != "cpu"
+        return jax.default_matmul_precision("highest" if exact else None)
+
+
+def prepare_process(options: BackendOptions) -> None:
+    """Settings that JAX reads once, when it first looks for devices. The user's own ones win."""
+    if not any(variable in os.environ for variable in MEMORY_VARIABLES):
+        os.environ[MEMORY_VARIABLES[0]] = "0.92"  # JAX's own default leaves a quarter unused.
+    if (options.devices or 1) > 1 and jax.config.jax_num_cpu_devices == -1:  # type: ignore[attr-defined]
+        jax.config.update("jax_num_cpu_devices", options.devices)
+
+
+def choose_platform(asked: str) -> str:
+    if asked == "cpu":
+        return "cpu"
+    platform = jax.default_backend()
+    problem = f"jax {jax.__version__} finds no usable GPU"
+    if platform == "cpu" and asked == "gpu":
+        raise UserError(f"{problem}. Run `twingpt doctor`, or use --device cpu.")
+    if platform == "cpu" and machine.has_nvidia_driver():
+        warn(f"this machine has an NVIDIA driver, but {problem}; using the CPU.")
+    if platform != "cpu" and jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(machine.cache_folder() / "jax"))
+    return platform
+
+
+def choose_runtime(options: BackendOptions, world: World) -> Runtime:
+    device: Any = world.device
+    ampere = device.platform == "gpu" and float(getattr(device, "compute_capability", 0)) >= 8
+    precision: str = options.precision
+    if precision == "tf32" and device.platform != "gpu":
+        note("Only NVIDIA GPUs have tf32; using fp32.")
+        precision = "fp32"
+    if precision == "auto":
+        # On a CPU, XLA is no faster in bf16, even where the processor has the instructions.
+        precision = {"cpu": "fp32", "gpu": "bf16" if ampere else "fp16"}.get(
+            device.platform, "bf16"
+        )
+    return Runtime(device.platform, precision, ampere and precision in HALF, options.recompute)

@@ -1,0 +1,118 @@
+"""The decoder. The config picks the parts: GPT-2, Llama and all between are this one class."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float, Int
+
+from jax_gpt.attention import Attention, LayerCache
+from jax_gpt.layers import (
+    MLP,
+    Head,
+    Rotation,
+    dropout,
+    make_embedding,
+    make_linear,
+    make_norm,
+    rope_rotation,
+    split,
+)
+from twingpt.config import ModelConfig
+
+
+class GPT(nnx.Module):
+    """Matrix products run in `dtype`; weights, norms and the residual stream stay in fp32.
+
+    Dropout acts only in a call that is given a random `key`.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        *,
+        rngs: nnx.Rngs,
+        dtype: DTypeLike = jnp.float32,
+        cudnn: bool = False,
+        recompute: bool = False,
+    ) -> None:
+        self.config, self.dtype, self.recompute = config, dtype, recompute
+        self.token_embedding = make_embedding(config, config.vocab_size, rngs)
+        self.position_embedding = (
+            make_embedding(config, config.context, rngs) if config.positions == "learned" else None
+        )
+        self.blocks = nnx.List([Block(config, dtype, cudnn, rngs) for _ in range(config.layers)])
+        self.final_norm = make_norm(config, rngs) if config.final_norm else None
+        self.head = (
+            None
+            if config.tied
+            else make_linear(config, dtype, rngs, config.width, config.vocab_size, config.head_bias)
+        )
+
+    def __call__(
+        self, tokens: Int[Array, "batch time"], key: Array | None = None
+    ) -> Float[Array, "batch time vocab"]:
+        return self.output_head()(self.hidden(tokens, key=key))
+
+    def hidden(
+        self,
+        tokens: Int[Array, "batch time"],
+        cache: list[LayerCache] | None = None,
+        positions: Int[Array, "batch 1"] | None = None,
+        key: Array | None = None,
+    ) -> Float[Array, "batch time width"]:
+        """All but the head. With `positions`, each row adds one token to what `cache` holds."""
+        if tokens.shape[1] > self.config.context:
+            raise ValueError(f"{tokens.shape[1]} tokens exceed the context, {self.config.context}")
+        at = jnp.arange(tokens.shape[1])[None] if positions is None else positions
+        keys = split(key, len(self.blocks) + 1)
+        x = self.token_embedding(tokens)
+        if self.position_embedding is not None:
+            x = x + self.position_embedding(at)
+        x = dropout(x, self.config.dropout, keys[-1])
+        rotation = rope_rotation(self.config, at) if self.config.positions == "rope" else None
+        for index, block in enumerate(self.blocks):
+            if self.recompute and not cache:
+                x = jax.checkpoint(block.__call__)(x, rotation, None, None, keys[index])
+            else:
+                x = block(x, rotation, cache[index] if cache else None, positions, keys[index])
+        return x if self.final_norm is None else self.final_norm(x)
+
+    def output_head(self) -> Head:
+        cap = self.config.logit_cap
+        if self.head is None:
+            return Head(self.token_embedding.embedding[...], None, cap, self.dtype)
+        bias = None if self.head.bias is None else self.head.bias[...]
+        return Head(self.head.kernel[...].T, bias, cap, self.dtype)
+
+
+class Block(nnx.Module):
+    def __init__(self, config: ModelConfig, dtype: DTypeLike, cudnn: bool, rngs: nnx.Rngs) -> None:
+        has_mlp = config.mlp != "none"
+        self.shortcuts, self.rate = config.shortcuts, config.dropout
+        self.attention_norm = make_norm(config, rngs) if config.block_norms else None
+        self.attention = Attention(config, dtype, cudnn, rngs)
+        self.mlp_norm = make_norm(config, rngs) if config.block_norms and has_mlp else None
+        self.mlp = MLP(config, dtype, rngs) if has_mlp else None
+
+    def __call__(
+        self,
+        x: Float[Array, "batch time width"],
+        rotation: Rotation | None,
+        cache: LayerCache | None,
+        positions: Int[Array, "batch 1"] | None,
+        key: Array | None,
+    ) -> Float[Array, "batch time width"]:
+        keys = split(key, 3)
+        normed = x if self.attention_norm is None else self.attention_norm(x)
+        x = self._join(x, self.attention(normed, rotation, cache, positions, keys[0]), keys[1])
+        if self.mlp is not None:
+            normed = x if self.mlp_norm is None else self.mlp_norm(x)
+            x = self._join(x, self.mlp(normed), keys[2])
+        return x
+
+    def _join(self, x: Array, branch: Array, key: Array | None) -> Array:
+        # The stream keeps its own type, fp32, when the branch ran in half precision.
+        branch = dropout(branch, self.rate, key).astype(x.dtype)
+        return x + branch if self.shortcuts else branch

@@ -1,0 +1,147 @@
+"""Which device and precision to use, and whether to compile."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from twingpt import machine
+from twingpt.backend import BackendOptions
+from twingpt.console import note, warn
+from twingpt.errors import UserError
+
+HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+CUDNN_FIRST = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    precision: str
+    compile: bool
+    recompute: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the matrix products."""
+        return HALF.get(self.precision, torch.float32)
+
+    @property
+    def device_name(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return machine.processor() if self.device.type == "cpu" else "Apple GPU"
+
+    @property
+    def attention(self) -> str:
+        if self.device.type != "cuda":
+            return "fused (SDPA)"
+        if self.precision not in HALF or torch.cuda.get_device_capability(self.device) < (8, 0):
+            return "memory-efficient (SDPA)"
+        return "cuDNN (SDPA)" if self._prefers_cudnn else "flash (SDPA)"
+
+    @property
+    def _prefers_cudnn(self) -> bool:
+        """It is reported to be twice as fast as flash on Hopper, and slower on older cards."""
+        return self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (
+            9,
+            0,
+        )
+
+    def attention_kernels(self) -> AbstractContextManager[object]:
+        """For training alone: cuDNN plans anew for each shape, and decoding has many."""
+        return sdpa_kernel(CUDNN_FIRST, set_priority=True) if self._prefers_cudnn else nullcontext()
+
+    @contextmanager
+    def matmuls(self) -> Iterator[None]:
+        """Allow or forbid TF32, which is a global switch, for a forward and backward pass."""
+        matmul = torch.backends.cuda.matmul
+        before = matmul.allow_tf32
+        matmul.allow_tf32 = self.precision == "tf32"
+        try:
+            yield
+        finally:
+            matmul.allow_tf32 = before
+
+    def autocast(self) -> torch.autocast:
+        half = self.precision in HALF
+        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """For scoring and prompts, whose many shapes would use up the compiler's patience."""
+        with (
+            torch.no_grad(),
+            self.matmuls(),
+            self.autocast(),
+            torch.compiler.set_stance("force_eager") if self.compile else nullcontext(),
+        ):
+            yield
+
+    def put(self, ids: NDArray[np.int32]) -> Tensor:
+        """Copy token ids to the device without waiting for the work that it has queued."""
+        host = torch.from_numpy(ids.astype(np.int64))
+        if self.device.type == "cuda":
+            return host.pin_memory().to(self.device, non_blocking=True)
+        return host.to(self.device)
+
+
+def fetch(tensor: Tensor) -> NDArray[np.float32]:
+    return tensor.detach().to("cpu", torch.float32, copy=True).numpy()
+
+
+def choose_runtime(options: BackendOptions) -> Runtime:
+    device = _device(options.device)
+    precision = _precision(options.precision, device)
+    return Runtime(device, precision, _compile(options, device), options.recompute)
+
+
+def _device(asked: str) -> torch.device:
+    if asked == "cpu":
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+        return torch.device("cuda", torch.cuda.current_device())
+    if torch.backends.mps.is_available():
+        return torch.device("mps")
+    problem = f"torch {torch.__version__} finds no usable GPU"
+    if asked == "gpu":
+        raise UserError(f"{problem}. Run `twingpt doctor`, or use --device cpu.")
+    if machine.has_nvidia_driver():
+        warn(f"this machine has an NVIDIA driver, but {problem}; using the CPU.")
+    return torch.device("cpu")
+
+
+def _precision(asked: str, device: torch.device) -> str:
+    if asked == "tf32" and device.type != "cuda":
+        note("Only NVIDIA GPUs have tf32; using fp32.")
+        return "fp32"
+    if asked != "auto":
+        return asked
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    # Without its own instructions, bf16 is several times slower than fp32.
+    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def _compile(options: BackendOptions, device: torch.device) -> bool:
+    if not (device.type == "cuda" if options.compile == "auto" else options.compile):
+        return False
+    # Inductor builds C++ for a CPU, and Triton a launcher in C for a GPU.
+    variable, compilers = ("CC", ["gcc", "clang"]) if device.type == "cuda" else ("CXX", ["g++"])
+    if any(map(shutil.which, [os.environ[variable]] if variable in os.environ else compilers)):
+        return True
+    note(f"torch.compile needs a compiler ({compilers[0]}) on the path; running eagerly.")
+    return False

@@ -1,0 +1,92 @@
+"""Norms, the MLP, the head and rotary positions."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from twingpt.config import ModelConfig
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu": partial(F.gelu, approximate="none"),
+    "relu2": lambda x: (y := F.relu(x)) * y,  # Under autocast, square() would give fp32.
+    "swiglu": F.silu,
+}
+
+
+def make_norm(config: ModelConfig) -> nn.Module:
+    if config.norm == "rmsnorm":
+        return nn.RMSNorm(config.width, config.norm_eps)
+    kind = StdLayerNorm if config.norm == "layernorm_std" else nn.LayerNorm
+    return kind(config.width, config.norm_eps, bias=config.norm_bias)
+
+
+class StdLayerNorm(nn.LayerNorm):
+    """Divides by std + eps, where LayerNorm divides by sqrt(var + eps)."""
+
+    def forward(self, input: Float[Tensor, "... width"]) -> Float[Tensor, "... width"]:
+        centred = input - input.mean(-1, keepdim=True)
+        # The floor keeps the root's gradient finite on a constant row.
+        std = centred.square().mean(-1, keepdim=True).clamp_min(1e-30).sqrt()
+        scaled = centred / (std + self.eps) * self.weight
+        return scaled if self.bias is None else scaled + self.bias
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        linear = partial(nn.Linear, bias=config.mlp_bias)
+        self.gate = linear(config.width, config.mlp_width) if config.mlp == "swiglu" else None
+        self.up = linear(config.width, config.mlp_width)
+        self.down = linear(config.mlp_width, config.width)
+        self.kind = config.mlp
+
+    def forward(self, x: Float[Tensor, "... width"]) -> Float[Tensor, "... width"]:
+        activation = ACTIVATIONS[self.kind]
+        if self.gate is None:
+            inner = activation(self.up(x))
+        else:
+            inner = activation(self.gate(x)) * self.up(x)
+        outer: Tensor = self.down(inner)
+        return outer
+
+
+class Head(NamedTuple):
+    """The last projection, as plain tensors, so that the loss can apply it chunk by chunk."""
+
+    weight: Float[Tensor, "vocab width"]
+    bias: Float[Tensor, " vocab"] | None
+    cap: float
+
+    def __call__(self, hidden: Float[Tensor, "*batch width"]) -> Float[Tensor, "*batch vocab"]:
+        logits = F.linear(hidden, self.weight, self.bias).float()
+        return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
+
+
+def unit_rms(x: Float[Tensor, "... dim"], eps: float) -> Float[Tensor, "... dim"]:
+    return F.rms_norm(x.float(), x.shape[-1:], eps=eps).to(x.dtype)
+
+
+class Rotation(NamedTuple):
+    cos: Float[Tensor, "#batch time 1 half"]
+    sin: Float[Tensor, "#batch time 1 half"]
+
+
+def rope_rotation(config: ModelConfig, positions: Int[Tensor, "#batch time"]) -> Rotation:
+    pairs = torch.arange(0, config.head_dim, 2, device=positions.device)
+    angles = positions[..., None, None] * (1.0 / config.rope_base ** (pairs / config.head_dim))
+    return Rotation(angles.cos(), angles.sin())
+
+
+def rotate(
+    x: Float[Tensor, "batch time heads dim"], rotation: Rotation
+) -> Float[Tensor, "batch time heads dim"]:
+    """RoPE, in fp32. Channel i pairs with channel i + dim / 2."""
+    first, second = x.float().chunk(2, dim=-1)
+    cos, sin = rotation
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)

@@ -1,0 +1,113 @@
+"""The decoder. The config picks the parts: GPT-2, Llama and all between are this one class."""
+
+import math
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from torch_gpt.attention import Attention, LayerCache
+from torch_gpt.layers import MLP, Head, Rotation, make_norm, rope_rotation
+from twingpt.config import ModelConfig
+
+
+class GPT(nn.Module):
+    """Its `state_dict` has twingpt's canonical names, so a checkpoint loads as it is."""
+
+    def __init__(self, config: ModelConfig, *, recompute: bool = False) -> None:
+        super().__init__()
+        self.config, self.recompute = config, recompute
+        self.token_embedding = nn.Embedding(config.vocab_size, config.width)
+        self.position_embedding = (
+            nn.Embedding(config.context, config.width) if config.positions == "learned" else None
+        )
+        self.dropout = nn.Dropout(config.dropout)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.final_norm = make_norm(config) if config.final_norm else nn.Identity()
+        self.head = (
+            None if config.tied else nn.Linear(config.width, config.vocab_size, config.head_bias)
+        )
+        self._initialise()
+
+    def forward(self, tokens: Int[Tensor, "batch time"]) -> Float[Tensor, "batch time vocab"]:
+        hidden = self.hidden(tokens)
+        return self.output_head()(hidden)
+
+    def hidden(
+        self,
+        tokens: Int[Tensor, "batch time"],
+        cache: list[LayerCache] | None = None,
+        positions: Int[Tensor, "batch 1"] | None = None,
+    ) -> Float[Tensor, "batch time width"]:
+        """All but the head. With `positions`, each row adds one token to what `cache` holds."""
+        if tokens.shape[1] > self.config.context:
+            raise ValueError(f"{tokens.shape[1]} tokens exceed the context, {self.config.context}")
+        at = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        at = at if positions is None else positions
+        x = self.token_embedding(tokens)
+        if self.position_embedding is not None:
+            x = x + self.position_embedding(at)
+        x = self.dropout(x)
+        rotation = rope_rotation(self.config, at) if self.config.positions == "rope" else None
+        for index, block in enumerate(self.blocks):
+            if self.recompute and torch.is_grad_enabled():
+                x = checkpoint(block, x, rotation, None, None, use_reentrant=False)
+            else:
+                x = block(x, rotation, cache[index] if cache else None, positions)
+        normed: Tensor = self.final_norm(x)
+        return normed
+
+    def output_head(self) -> Head:
+        if self.head is None:
+            return Head(self.token_embedding.weight, None, self.config.logit_cap)
+        return Head(self.head.weight, self.head.bias, self.config.logit_cap)
+
+    def _initialise(self) -> None:
+        """The config's init, from torch's generator. twingpt's own runs load NumPy's draws."""
+        config = self.config
+        for name, module in self.named_modules():
+            residual = name.endswith(("output", "down"))
+            if isinstance(module, nn.Embedding):
+                std = {"gpt2": 0.02, "torch": 1.0, "flax": config.width**-0.5}
+                nn.init.normal_(module.weight, std=std[config.embedding_init])
+            elif isinstance(module, nn.Linear) and config.init != "torch":
+                if config.init == "gpt2":
+                    depth = 2 * config.layers if residual else 1
+                    nn.init.normal_(module.weight, std=0.02 / math.sqrt(depth))
+                else:  # LeCun's: the divisor makes up for the variance that the cut takes away.
+                    wide = module.in_features**-0.5 / 0.8796256610342398
+                    nn.init.trunc_normal_(module.weight, std=wide, a=-2 * wide, b=2 * wide)
+                if module.bias is not None:
+                    nn.init.zeros_(module.bias)
+            if isinstance(module, nn.Linear) and residual and config.zero_outputs:
+                nn.init.zeros_(module.weight)
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        has_mlp = config.mlp != "none"
+        self.shortcuts = config.shortcuts
+        self.attention_norm = make_norm(config) if config.block_norms else nn.Identity()
+        self.attention = Attention(config)
+        self.mlp_norm = make_norm(config) if config.block_norms and has_mlp else nn.Identity()
+        self.mlp = MLP(config) if has_mlp else None
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(
+        self,
+        x: Float[Tensor, "batch time width"],
+        rotation: Rotation | None,
+        cache: LayerCache | None,
+        positions: Int[Tensor, "batch 1"] | None,
+    ) -> Float[Tensor, "batch time width"]:
+        x = self._join(x, self.attention(self.attention_norm(x), rotation, cache, positions))
+        if self.mlp is not None:
+            x = self._join(x, self.mlp(self.mlp_norm(x)))
+        return x
+
+    def _join(self, x: Tensor, branch: Tensor) -> Tensor:
+        # The stream keeps its own type, fp32, when the branch ran in half precision.
+        branch = self.dropout(branch)
+        return x + branch if self.shortcuts else branch.to(x.dtype)

@@ -1,0 +1,97 @@
+"""Several processes with one device each: DDP or FSDP2, applied from outside the model."""
+
+import atexit
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from torch_gpt.launch import RENDEZVOUS, follow_leader, start_workers
+from torch_gpt.model import GPT
+from twingpt.backend import BackendOptions
+from twingpt.errors import UserError
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    sharded: bool = False
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Over all processes, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def shard(self, model: GPT, device: torch.device) -> None:
+        """Leave each process its share of every tensor, cut along the first axis."""
+        if not self.sharded:
+            return
+        from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+
+        mesh = dist.init_device_mesh(device.type, (self.size,))
+        for block in model.blocks:
+            fully_shard(block, mesh=mesh)
+        # The head is used after `hidden` has returned, so the root's tensors must stay whole.
+        fully_shard(model, mesh=mesh, reshard_after_forward=False)
+        register_fsdp_forward_method(model, "hidden")
+
+    def reshard(self, model: GPT) -> None:
+        """Give up the root's whole tensors after a pass that has no backward half."""
+        if self.sharded:
+            model.reshard()  # type: ignore[operator]
+
+    def replicate(self, objective: nn.Module) -> nn.Module:
+        if self.size == 1 or self.sharded:
+            return objective
+        # Every process starts from the same numbers, so there is nothing to broadcast.
+        return nn.parallel.DistributedDataParallel(objective, init_sync=False)
+
+    @contextmanager
+    def reducing(self, module: nn.Module, model: GPT, last: bool) -> Iterator[None]:
+        """Average the gradients over the processes after the last micro-batch alone."""
+        if self.sharded:
+            model.set_requires_gradient_sync(last)  # type: ignore[operator]
+        if isinstance(module, nn.parallel.DistributedDataParallel) and not last:
+            with module.no_sync():
+                yield
+        else:
+            yield
+
+    def local(self, tensor: Tensor) -> Tensor:
+        """This process's share, as a plain tensor on the same memory."""
+        return tensor.to_local() if self.sharded else tensor  # type: ignore[attr-defined]
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return tensor.full_tensor() if self.sharded else tensor  # type: ignore[attr-defined]
+
+    def share_of(self, whole: Tensor) -> Tensor:
+        """The rows of `whole` that FSDP gives this process."""
+        rows = -(-len(whole) // self.size)
+        return whole[self.rank * rows : (self.rank + 1) * rows] if self.sharded else whole
+
+
+def join(options: BackendOptions, device: torch.device) -> World:
+    """Join the processes that torchrun started, or start those that `devices` asks for."""
+    if "WORLD_SIZE" not in os.environ and (devices := options.devices or 1) > 1:
+        present = {"cpu": devices, "cuda": torch.cuda.device_count()}.get(device.type, 1)
+        if devices > present:
+            raise UserError(f"--devices {devices} is more than the {present} that torch finds.")
+        start_workers(devices)
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if size > 1 and not dist.is_initialized():
+        follow_leader()
+        dist.init_process_group(
+            # Flags travel over gloo even beside NCCL, so that they do not wait for the GPU.
+            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+            os.environ.get(RENDEZVOUS, "env://"),
+            rank=rank,
+            world_size=size,
+        )
+        atexit.register(dist.destroy_process_group)
+    return World(rank, size, size > 1 and options.sharding == "fsdp")
