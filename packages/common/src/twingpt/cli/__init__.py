@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
+from twingpt.cli.convert import convert
 from twingpt.cli.judge import judge
 from twingpt.cli.prepare import prepare
-from twingpt.errors import UserError
+from twingpt.errors import UserError, explain_failure
 from twingpt.version import __version__
 
-COMMANDS = [prepare, judge]
+COMMANDS = [prepare, convert, judge]
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in COMMANDS:
@@ -37,6 +38,10 @@ def main() -> None:
         app(prog_name="twingpt")
     except UserError as error:
         sys.exit(f"Error: {error}")
+    except (RuntimeError, MemoryError) as error:
+        if (explained := explain_failure(error)) is None:
+            raise
+        sys.exit(f"Error: {explained}")
     except OSError as error:
         sys.exit(
             f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}"

@@ -1,0 +1,57 @@
+"""`twingpt convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from twingpt.cli.options import (
+    BackendOption,
+    JsonOption,
+    ModelArgument,
+    OutOption,
+    TokenizerOption,
+    show,
+)
+
+
+def convert(
+    model: ModelArgument,
+    to: Annotated[str, typer.Option(help="checkpoint, torch, jax, hf or raschka.")],
+    out: OutOption,
+    tokenizer: TokenizerOption = None,
+    config: Annotated[
+        Path | None,
+        typer.Option(help="MODEL's config, if not beside it: its own JSON, or a twingpt TOML."),
+    ] = None,
+    approximate: Annotated[
+        bool, typer.Option("--approximate", help="Allow a near equivalent, and print its cost.")
+    ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an earlier conversion in --out.")
+    ] = False,
+    backend: BackendOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a model in another layout, and compare its logits before and after."""
+    from twingpt.weights.convert import convert as convert_model
+    from twingpt.weights.opening import open_model
+
+    saved = open_model(model, tokenizer, config)
+    done = convert_model(
+        saved, to, out, approximate=approximate, overwrite=overwrite, backend=backend
+    )
+    lines = [f"Wrote {done.out} ({done.source_layout} to {done.layout})."]
+    if done.widened:
+        lines += [f"Changed to fit, with no effect on the logits: {', '.join(done.widened)}."]
+    lines += [
+        f"Logit error over {done.tokens} tokens in {done.backend}: "
+        f"{done.logit_error:.1e} relative, {done.max_logit_error:.1e} at most."
+    ]
+    if done.approximated:
+        lines += [
+            f"Approximated: {'; '.join(done.approximated)}.",
+            f"Cost: {done.kl_divergence:.1e} nats a token (KL divergence); the top token is the "
+            f"same at {done.same_top_token:.0%} of positions.",
+        ]
+    show(as_json, done.model_dump(), "\n".join(lines))

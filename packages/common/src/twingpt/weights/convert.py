@@ -1,0 +1,199 @@
+"""Write a model in another layout, and prove by its logits that it is still the same model."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from twingpt.backend import Floats, Ids
+from twingpt.compare.tensors import TOLERANCE, relative_error
+from twingpt.config import Config, ModelConfig
+from twingpt.console import warn
+from twingpt.data.tokenizer import TOKENIZER_FILE, Tokenizer
+from twingpt.errors import UserError, suggestion
+from twingpt.files import new_folder, refuse_occupied, write_text
+from twingpt.loader import load_backend
+from twingpt.parameters import Tensors
+from twingpt.records import Record
+from twingpt.weights import checkpoint
+from twingpt.weights.layouts import huggingface, native, raschka
+from twingpt.weights.layouts.layout import Notes, Table, Target
+from twingpt.weights.opening import CONFIG_FILES, open_model
+from twingpt.weights.refit import narrowed, plan, refit
+from twingpt.weights.saved import SavedModel
+from twingpt.weights.tensorfile import write_tensors
+
+TARGETS = {
+    "checkpoint": lambda _: native.TO_TORCH,
+    "torch": lambda _: native.TO_TORCH,
+    "jax": lambda _: native.TO_JAX,
+    "hf": huggingface.family,
+    "raschka": lambda _: raschka.TO_RASCHKA,
+}
+WRITTEN_FILES = {
+    *CONFIG_FILES,
+    checkpoint.CHECKPOINT_FILE,
+    checkpoint.MODEL_FILE,
+    TOKENIZER_FILE,
+    "tokenizer_config.json",
+    "generation_config.json",
+}
+PROBE_TOKENS = 64
+PROBE_TEXT = (
+    "The ferry left the harbour at six in the morning, with forty passengers and the post on "
+    "board. By noon the wind had turned, and the captain decided to wait in the shelter of the "
+    "island. Nobody complained: there was soup, and someone had brought a pack of cards."
+)
+
+
+class Conversion(Record):
+    """The errors compare the logits of the source with those of the files that were written."""
+
+    source_layout: str
+    layout: str
+    out: str
+    widened: list[str]
+    """The settings that changed with no effect on the logits."""
+    approximated: list[str]
+    backend: str
+    tokens: int
+    logit_error: float
+    """The norm of the difference over the norm of the source's logits."""
+    max_logit_error: float
+    kl_divergence: float
+    """From the source's predictions, in nats a token: the cost of an approximation."""
+    same_top_token: float
+    """The share of positions at which both rank the same token first."""
+
+
+def convert(
+    saved: SavedModel,
+    to: str,
+    out: Path,
+    *,
+    approximate: bool = False,
+    overwrite: bool = False,
+    backend: str | None = None,
+) -> Conversion:
+    """Nothing appears at `out` unless the written model passes the comparison."""
+    if to not in TARGETS:
+        raise UserError(f"--to {to} is not a layout that can be written. {suggestion(to, TARGETS)}")
+    _require_free(out, saved, overwrite)
+    tokenizer = saved.tokenizer if to in ("checkpoint", "hf") else saved.known_tokenizer
+    weights = saved.weights()
+    config, narrow = narrowed(saved.config, weights, saved.widened)
+    target = TARGETS[to](config)
+    fit = plan(config, target, narrow, approximate=approximate)
+
+    runner, tokens = load_backend(backend), _probe(config, tokenizer)
+    before = runner.model(saved.config, weights).trace(tokens)["logits"]
+    if not np.isfinite(before).all():
+        raise UserError(
+            f"{saved.source} gives logits that are not finite, so no conversion of it can be "
+            "verified. Restore its weights, or use an earlier checkpoint."
+        )
+    end_of_text = tokenizer.end_of_text if tokenizer else None
+    notes = Notes(end_of_text=end_of_text, separator=saved.separator, widened=fit.widened)
+    with new_folder(out, overwrite=overwrite) as folder:
+        _write(folder, to, target, fit.config, refit(narrow, config, fit.config), notes, tokenizer)
+        del weights, narrow
+        written = open_model(folder)
+        after = runner.model(written.config, written.weights()).trace(tokens)["logits"]
+        error = relative_error(after, before)
+        if not (np.isfinite(error) if fit.approximated else error <= TOLERANCE):
+            raise UserError(
+                f"The converted model's logits are off by {error:.1e}, where {TOLERANCE:.0e} is "
+                "allowed, so nothing was written. This is a fault in twingpt: please report it."
+            )
+    if tokenizer is None:
+        warn(f"{out} has no tokenizer, since {saved.source} has none. Add one with --tokenizer.")
+    return Conversion(
+        source_layout=saved.layout,
+        layout=written.layout,
+        out=str(out),
+        widened=list(fit.widened),
+        approximated=fit.approximated,
+        backend=runner.info.name,
+        tokens=tokens.size,
+        logit_error=error,
+        max_logit_error=float(np.abs(after - before).max()),
+        kl_divergence=_divergence(before, after),
+        same_top_token=float((before.argmax(-1) == after.argmax(-1)).mean()),
+    )
+
+
+def _require_free(out: Path, saved: SavedModel, overwrite: bool) -> None:
+    if not overwrite:
+        return refuse_occupied(out, "Choose another --out, or add --overwrite.")
+    if not out.exists():
+        return None
+    # A file may be a link into another folder, as in the hub's cache: both folders matter.
+    homes = {
+        home for file in saved.files for home in (file.parent.resolve(), file.resolve().parent)
+    }
+    names = {entry.name for entry in out.iterdir()} if out.is_dir() else {out.name}
+    if out.resolve() in homes:
+        problem = "holds the model that is being converted"
+    elif out.is_file() or names - WRITTEN_FILES:
+        problem = f"holds {min(names - WRITTEN_FILES or names)}, which no conversion wrote"
+    elif checkpoint.CHECKPOINT_FILE in names and checkpoint.read_checkpoint(out).progress.step:
+        problem = "is a checkpoint of a training run"
+    else:
+        return None
+    raise UserError(
+        f"{out} {problem}. --overwrite replaces only an earlier conversion; choose another --out."
+    )
+
+
+def _write(
+    folder: Path,
+    to: str,
+    target: Target,
+    config: ModelConfig,
+    weights: Tensors,
+    notes: Notes,
+    tokenizer: Tokenizer | None,
+) -> None:
+    if to == "checkpoint" and tokenizer:
+        record = checkpoint.Checkpoint(config=Config(model=config), separator=notes.separator)
+        checkpoint.write_checkpoint(folder, record, weights, tokenizer)
+        return
+    tensors = target.names.write(config, weights, tied_twice=to == "raschka")
+    buffers = raschka.masks(config) if to == "raschka" else {}
+    metadata = {"format": "flax" if to == "jax" else "pt"}
+    write_tensors(folder / checkpoint.MODEL_FILE, tensors | buffers, metadata)
+    files = target.files(config, notes)
+    if tokenizer:
+        tokenizer.save(folder)
+        if to == "hf":
+            files["tokenizer_config.json"] = _tokenizer_settings(tokenizer, config)
+    for name, table in files.items():
+        write_text(folder / name, json.dumps(table, indent=2) + "\n")
+
+
+def _tokenizer_settings(tokenizer: Tokenizer, config: ModelConfig) -> Table:
+    end = tokenizer.end_of_text
+    name = None if end is None else tokenizer.inner.id_to_token(end)
+    return {
+        # GPT-2's and Llama's own classes would rebuild the tokenizer in their own way.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": name,
+        "pad_token": name,
+        "model_max_length": config.context,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+
+
+def _probe(config: ModelConfig, tokenizer: Tokenizer | None) -> Ids:
+    """Prose where there is a tokenizer, since an approximation's cost depends on the input."""
+    ids = [n for n in tokenizer.encode(PROBE_TEXT) if n < config.vocab_size] if tokenizer else []
+    ids = ids or np.random.default_rng(0).integers(config.vocab_size, size=PROBE_TOKENS).tolist()
+    return np.array([ids[: min(PROBE_TOKENS, config.context)]], np.int32)
+
+
+def _divergence(before: Floats, after: Floats) -> float:
+    from scipy.special import log_softmax
+
+    old, new = (log_softmax(logits.astype(np.float64), axis=-1) for logits in (before, after))
+    return max(0.0, float((np.exp(old) * (old - new)).sum(-1).mean()))

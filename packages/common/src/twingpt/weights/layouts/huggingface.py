@@ -1,0 +1,272 @@
+"""transformers' `GPT2LMHeadModel` and `LlamaForCausalLM`."""
+
+from typing import Any, Self
+
+from pydantic import AliasChoices, Field, model_validator
+
+from twingpt.config import ModelConfig, Size
+from twingpt.weights.layouts.layout import Layout, Notes, Settings, Table, Target
+from twingpt.weights.mapping import TRANSPOSED, Form, NameMap, Rule, Shapes
+from twingpt.weights.refit import PRE_NORM, Inexpressible, gpt2_block, plan
+
+# The first name of each kind is the one that is written.
+ACTIVATIONS = {
+    "gelu_tanh": (
+        "gelu_new",
+        "gelu_pytorch_tanh",
+        "gelu_python_tanh",
+        "gelu_fast",
+        "gelu_accurate",
+    ),
+    "gelu": ("gelu", "gelu_python"),
+    "relu2": ("relu2",),
+}
+QKV = ("blocks.#.attention.query", "blocks.#.attention.key", "blocks.#.attention.value")
+
+
+def gpt2_names(linear: Form) -> NameMap:
+    """nanoGPT shares these names, but holds the blocks' matrices the other way round."""
+    rules = [
+        Rule("transformer.wte", "token_embedding"),
+        Rule("transformer.wpe", "position_embedding"),
+        Rule("transformer.h.#.ln_1", "blocks.#.attention_norm"),
+        Rule("transformer.h.#.attn.c_attn", QKV, linear),
+        Rule("transformer.h.#.attn.c_proj", "blocks.#.attention.output", linear),
+        Rule("transformer.h.#.ln_2", "blocks.#.mlp_norm"),
+        Rule("transformer.h.#.mlp.c_fc", "blocks.#.mlp.up", linear),
+        Rule("transformer.h.#.mlp.c_proj", "blocks.#.mlp.down", linear),
+        Rule("transformer.ln_f", "final_norm"),
+        Rule("lm_head", "head"),
+    ]
+    return NameMap(lambda _: rules, "transformer.", r"\.attn\.(masked_)?bias$", "lm_head.weight")
+
+
+LLAMA_RULES = [
+    Rule("model.embed_tokens", "token_embedding"),
+    Rule("model.layers.#.input_layernorm", "blocks.#.attention_norm"),
+    Rule("model.layers.#.self_attn.q_proj", "blocks.#.attention.query"),
+    Rule("model.layers.#.self_attn.k_proj", "blocks.#.attention.key"),
+    Rule("model.layers.#.self_attn.v_proj", "blocks.#.attention.value"),
+    Rule("model.layers.#.self_attn.o_proj", "blocks.#.attention.output"),
+    Rule("model.layers.#.post_attention_layernorm", "blocks.#.mlp_norm"),
+    Rule("model.layers.#.mlp.gate_proj", "blocks.#.mlp.gate"),
+    Rule("model.layers.#.mlp.up_proj", "blocks.#.mlp.up"),
+    Rule("model.layers.#.mlp.down_proj", "blocks.#.mlp.down"),
+    Rule("model.norm", "final_norm"),
+    Rule("lm_head", "head"),
+]
+
+
+class TransformersSettings(Settings):
+    """Defaults are transformers' own, since it may leave them out of a file."""
+
+    eos_token_id: int | list[int] | None = None
+    quantization_config: Any = None
+
+    @model_validator(mode="after")
+    def _not_quantised(self) -> Self:
+        _require("quantization_config", self.quantization_config, None)
+        return self
+
+    def notes(self) -> Notes:
+        ids = self.eos_token_id
+        first = next(iter(ids), None) if isinstance(ids, list) else ids
+        return self.twingpt.model_copy(update={"end_of_text": first})
+
+
+class GPT2Settings(TransformersSettings):
+    vocab_size: int = 50257
+    n_positions: Size = Field(1024, validation_alias=AliasChoices("n_positions", "n_ctx"))
+    n_embd: Size = 768
+    n_layer: int = 12
+    n_head: Size = 12
+    n_inner: Size | None = None
+    activation_function: str = "gelu_new"
+    layer_norm_epsilon: float = 1e-5
+    tie_word_embeddings: bool = True
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    add_cross_attention: bool = False
+
+    @model_validator(mode="after")
+    def _implemented(self) -> Self:
+        _require("activation_function", self.activation_function, *sum(ACTIVATIONS.values(), ()))
+        _require("scale_attn_weights", self.scale_attn_weights, True)
+        _require("scale_attn_by_inverse_layer_idx", self.scale_attn_by_inverse_layer_idx, False)
+        _require("add_cross_attention", self.add_cross_attention, False)
+        return self
+
+    def describe(self, stored: Shapes) -> Table:
+        return {
+            "vocab_size": self.vocab_size,
+            "context": self.n_positions,
+            "width": self.n_embd,
+            "layers": self.n_layer,
+            "heads": self.n_head,
+            "mlp": next(k for k, names in ACTIVATIONS.items() if self.activation_function in names),
+            "mlp_width": self.n_inner or 4 * self.n_embd,
+            "norm_eps": self.layer_norm_epsilon,
+            "tied": self.tie_word_embeddings,
+        }
+
+
+class LlamaSettings(TransformersSettings):
+    vocab_size: int = 32000
+    max_position_embeddings: Size = 2048
+    hidden_size: Size = 4096
+    num_hidden_layers: int = 32
+    num_attention_heads: Size = 32
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    intermediate_size: Size = 11008
+    hidden_act: str = "silu"
+    rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    rope_theta: float = 10_000.0
+    rope_scaling: Table | None = None
+    rope_parameters: Table | None = None
+    """transformers 5 nests the two above in this."""
+    partial_rotary_factor: float | None = None
+
+    @model_validator(mode="after")
+    def _implemented(self) -> Self:
+        _require("hidden_act", self.hidden_act, "silu", "swish")
+        for key in ("rope_scaling", "rope_parameters"):
+            rope = getattr(self, key) or {}
+            kind = rope.get("rope_type", rope.get("type", "default"))
+            _require(f"RoPE scaling, {key}.rope_type", kind, "default")
+            share = rope.get("partial_rotary_factor", self.partial_rotary_factor)
+            _require("partial_rotary_factor", share, 1.0, None)
+        return self
+
+    def describe(self, stored: Shapes) -> Table:
+        rope = self.rope_scaling or self.rope_parameters or {}
+        return {
+            "vocab_size": self.vocab_size,
+            "context": self.max_position_embeddings,
+            "width": self.hidden_size,
+            "layers": self.num_hidden_layers,
+            "heads": self.num_attention_heads,
+            "kv_heads": self.num_key_value_heads or self.num_attention_heads,
+            "head_dim": self.head_dim or self.hidden_size // self.num_attention_heads,
+            "mlp": "swiglu",
+            "mlp_width": self.intermediate_size,
+            "positions": "rope",
+            "rope_base": rope.get("rope_theta", self.rope_theta),
+            "norm": "rmsnorm",
+            "norm_eps": self.rms_norm_eps,
+            "bias": False,
+            "qkv_bias": self.attention_bias,
+            "attention_output_bias": self.attention_bias,
+            "mlp_bias": self.mlp_bias,
+            "tied": self.tie_word_embeddings,
+        }
+
+
+def _require(key: str, value: object, *known: object) -> None:
+    if value not in known:
+        raise ValueError(
+            f"{key}={value!r} changes the maths in a way that is not implemented; twingpt has "
+            f"only {' or '.join(map(repr, known))}. Use transformers for this model."
+        )
+
+
+def _gpt2_demands(config: ModelConfig) -> Table:
+    mlp = config.mlp if config.mlp in ACTIVATIONS else "gelu_tanh"
+    return gpt2_block(config) | {"mlp": mlp, "qkv_bias": True}
+
+
+def _llama_demands(config: ModelConfig) -> Table:
+    biased = config.qkv_bias or (config.attention_output and config.attention_output_bias)
+    return PRE_NORM | {
+        # transformers insists that the heads divide the width, even where head_dim is given.
+        "width": config.width + -config.width % config.heads,
+        "value_dim": config.head_dim,
+        "mlp": "swiglu",
+        "positions": "rope",
+        "norm": "rmsnorm",
+        "qkv_bias": biased,
+        "attention_output_bias": biased,
+    }
+
+
+def _gpt2_files(config: ModelConfig, notes: Notes) -> dict[str, Table]:
+    own = {
+        "architectures": ["GPT2LMHeadModel"],
+        "model_type": "gpt2",
+        "n_positions": config.context,
+        "n_embd": config.width,
+        "n_layer": config.layers,
+        "n_head": config.heads,
+        "n_inner": config.mlp_width,
+        "activation_function": ACTIVATIONS[config.mlp][0],
+        "layer_norm_epsilon": config.norm_eps,
+        **dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), config.dropout),
+    }
+    return _files(own, config, notes)
+
+
+def _llama_files(config: ModelConfig, notes: Notes) -> dict[str, Table]:
+    own = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "max_position_embeddings": config.context,
+        "hidden_size": config.width,
+        "num_hidden_layers": config.layers,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_dim,
+        "intermediate_size": config.mlp_width,
+        "hidden_act": "silu",
+        "rms_norm_eps": config.norm_eps,
+        "attention_bias": config.qkv_bias,
+        "mlp_bias": config.mlp_bias,
+        "attention_dropout": config.dropout,
+        # Given only the nested form, transformers 4 would fall back on 10,000 without a word.
+        "rope_theta": config.rope_base,
+    }
+    return _files(own, config, notes)
+
+
+def _files(own: Table, config: ModelConfig, notes: Notes) -> dict[str, Table]:
+    ends = dict.fromkeys(("bos_token_id", "eos_token_id"), notes.end_of_text)
+    shared = {
+        "vocab_size": config.vocab_size,
+        "tie_word_embeddings": config.tied,
+        "dtype": "float32",
+        "twingpt": notes.model_dump(exclude={"end_of_text"}),
+    }
+    return {
+        "config.json": own | ends | shared,
+        "generation_config.json": ends | {"pad_token_id": notes.end_of_text},
+    }
+
+
+GPT2 = Layout(
+    "hf-gpt2", r"wte\.|\.c_attn\.", gpt2_names(Form(("weight", TRANSPOSED))), GPT2Settings
+)
+LLAMA = Layout(
+    "hf-llama",
+    r"embed_tokens\.|\.q_proj\.",
+    NameMap(lambda _: LLAMA_RULES, "model.", r"rotary_emb\.inv_freq$", "lm_head.weight"),
+    LlamaSettings,
+)
+TO_GPT2 = Target("transformers' GPT-2", GPT2.names, _gpt2_demands, _gpt2_files)
+TO_LLAMA = Target("transformers' Llama", LLAMA.names, _llama_demands, _llama_files)
+
+
+def family(config: ModelConfig) -> Target:
+    """The nearer of the two classes: the one with which the model shares more of three parts."""
+    parts = (config.mlp == "swiglu", config.positions == "rope", config.norm == "rmsnorm")
+    return TO_LLAMA if sum(parts) >= 2 else TO_GPT2
+
+
+def why_no_twin(config: ModelConfig) -> str | None:
+    """None if transformers can compute exactly this model, whatever its weights."""
+    try:
+        plan(config, family(config))
+    except Inexpressible as refusal:
+        return refusal.reason
+    return None

@@ -1,0 +1,102 @@
+"""`GPTModel` of Sebastian Raschka's book, which Giles Thomas's PyTorch models also use."""
+
+from typing import Any
+
+import numpy as np
+from pydantic import model_validator
+
+from twingpt.config import ModelConfig, Size
+from twingpt.parameters import Tensors
+from twingpt.weights.layouts.layout import Layout, Notes, Settings, Table, Target
+from twingpt.weights.mapping import SAME, Form, NameMap, Rule, Shapes
+from twingpt.weights.refit import gpt2_block
+
+NORM = Form(("scale", SAME), ("shift", SAME))
+RULES = [
+    Rule("tok_emb", "token_embedding"),
+    Rule("pos_emb", "position_embedding"),
+    Rule("trf_blocks.#.norm1", "blocks.#.attention_norm", NORM),
+    Rule("trf_blocks.#.att.W_query", "blocks.#.attention.query"),
+    Rule("trf_blocks.#.att.W_key", "blocks.#.attention.key"),
+    Rule("trf_blocks.#.att.W_value", "blocks.#.attention.value"),
+    Rule("trf_blocks.#.att.out_proj", "blocks.#.attention.output"),
+    Rule("trf_blocks.#.norm2", "blocks.#.mlp_norm", NORM),
+    Rule("trf_blocks.#.ff.layers.0", "blocks.#.mlp.up"),
+    Rule("trf_blocks.#.ff.layers.2", "blocks.#.mlp.down"),
+    Rule("final_norm", "final_norm", NORM),
+    Rule("out_head", "head"),
+]
+
+
+class RaschkaSettings(Settings):
+    """model.json."""
+
+    vocab_size: int
+    context_length: Size
+    emb_dim: Size
+    n_heads: Size
+    n_layers: int
+    qkv_bias: bool
+    tie_weights: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unwrapped(cls, table: Any) -> Any:
+        """Thomas's hub uploads nest it in a transformers config."""
+        return table.get("cfg", table)
+
+    def describe(self, stored: Shapes) -> Table:
+        return {
+            "vocab_size": self.vocab_size,
+            "context": self.context_length,
+            "width": self.emb_dim,
+            "layers": self.n_layers,
+            "heads": self.n_heads,
+            "mlp_width": last_axis(stored, ".layers.0.bias") or 4 * self.emb_dim,
+            "qkv_bias": self.qkv_bias,
+            "tied": self.tie_weights,
+        }
+
+
+def last_axis(stored: Shapes, suffix: str) -> int | None:
+    """The commonest among tensors whose names end so: one that is misshapen stands out."""
+    sizes = [shape[-1] for name, shape in stored.items() if name.endswith(suffix) and shape]
+    return max(sizes, key=sizes.count, default=None)
+
+
+def masks(config: ModelConfig) -> Tensors:
+    """The class keeps these buffers in its state dict, so a strict load needs them."""
+    future = np.triu(np.ones((config.context, config.context), np.float32), 1)
+    return {f"trf_blocks.{layer}.att.mask": future for layer in range(config.layers)}
+
+
+def _demands(config: ModelConfig) -> Table:
+    return gpt2_block(config) | {
+        "mlp": "gelu_tanh",
+        "mlp_width": 4 * config.width,
+        "norm_eps": 1e-5,
+    }
+
+
+def _files(config: ModelConfig, notes: Notes) -> dict[str, Table]:
+    settings = {
+        "vocab_size": config.vocab_size,
+        "context_length": config.context,
+        "emb_dim": config.width,
+        "n_heads": config.heads,
+        "n_layers": config.layers,
+        "drop_rate": config.dropout,
+        "qkv_bias": config.qkv_bias,
+        "tie_weights": config.tied,
+        "twingpt": notes.model_dump(),
+    }
+    return {"model.json": settings}
+
+
+RASCHKA = Layout(
+    "raschka",
+    r"trf_blocks\.|pos_emb\.",
+    NameMap(lambda _: RULES, "model.", r"\.att\.mask$", "out_head.weight"),
+    RaschkaSettings,
+)
+TO_RASCHKA = Target("Raschka's GPTModel", RASCHKA.names, _demands, _files)

@@ -1,0 +1,160 @@
+"""Moving a model to the nearest config that another layout can express."""
+
+import json
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twingpt.config import ModelConfig
+from twingpt.errors import UserError
+from twingpt.parameters import Parameter, Tensors, parameters
+from twingpt.weights.layouts.layout import Table, Target
+
+PRE_NORM: Table = {
+    "block_norms": True,
+    "final_norm": True,
+    "shortcuts": True,
+    "attention_output": True,
+    "qk_norm": False,
+    "logit_cap": 0.0,
+    "head_bias": False,
+}
+"""What every foreign class that is written takes for granted."""
+
+RULES = {
+    "width": "its heads must divide its width",
+    "head_dim": "its head size is always width / heads",
+    "value_dim": "its value heads are always the size of its query heads",
+}
+
+
+def gpt2_block(config: ModelConfig) -> Table:
+    """What GPT-2's block fixes, in transformers and in Raschka's book alike."""
+    return PRE_NORM | {
+        "kv_heads": config.heads,
+        "head_dim": config.width / config.heads,
+        "value_dim": config.head_dim,
+        "positions": "learned",
+        "norm": "layernorm",
+        "attention_output_bias": True,
+        "mlp_bias": True,
+        "norm_bias": True,
+    }
+
+
+class Plan(NamedTuple):
+    config: ModelConfig
+    widened: Table
+    """The settings that change with no effect on the logits, and their old values."""
+    approximated: list[str]
+
+
+def plan(
+    config: ModelConfig,
+    target: Target,
+    weights: Tensors | None = None,
+    *,
+    approximate: bool = False,
+) -> Plan:
+    """The nearest config that `target` can hold, or a refusal that says why there is none."""
+    changes = {k: v for k, v in target.demands(config).items() if getattr(config, k) != v}
+    effects = {key: _effect(key, getattr(config, key), new) for key, new in changes.items()}
+    if weights is not None and config.head_bias and not weights["head.bias"].any():
+        effects = {key: "exact" if key == "head_bias" else effects[key] for key in effects}
+
+    def listed(effect: str) -> list[str]:
+        return [key for key in effects if effects[key] == effect]
+
+    def reason(key: str) -> str:
+        rule = RULES.get(key, f"it has {_shown(changes[key])}")
+        return f"model.{key}={_shown(getattr(config, key))} ({rule})"
+
+    if blocking := listed("other") or ([] if approximate else listed("near")):
+        raise Inexpressible(
+            f"{target.title} cannot express {', '.join(map(reason, blocking))}",
+            has_near_equivalent=not listed("other"),
+        )
+    return Plan(
+        config.changed(**changes),
+        {key: getattr(config, key) for key in listed("exact")},
+        [
+            f"model.{key}={_shown(getattr(config, key))} became {_shown(changes[key])}"
+            for key in listed("near")
+        ],
+    )
+
+
+class Inexpressible(UserError):
+    def __init__(self, reason: str, has_near_equivalent: bool) -> None:
+        near = "Add --approximate to take the near equivalent and see its cost, or use"
+        fix = near if has_near_equivalent else "Nothing there comes near; use"
+        super().__init__(f"{reason}. {fix} --to torch, jax or checkpoint.")
+        self.reason = reason
+
+
+def refit(weights: Tensors, old: ModelConfig, new: ModelConfig) -> Tensors:
+    """The tensors of `new`: parts that it adds do nothing, and parts that it lacks are dropped."""
+    refitted = {}
+    for parameter in parameters(new):
+        name, tensor = parameter.name, weights.get(parameter.name)
+        if tensor is None:
+            tensor = _neutral(parameter)
+        elif old.kv_heads != new.kv_heads and name.split(".")[-2] in ("key", "value"):
+            heads = tensor.reshape(old.kv_heads, -1)
+            chosen = np.arange(new.kv_heads) * old.kv_heads // new.kv_heads
+            tensor = heads[chosen].reshape(parameter.shape)
+        elif tensor.shape != parameter.shape:  # Hidden units of the MLP come or go.
+            shared = tuple(map(slice, np.minimum(tensor.shape, parameter.shape)))
+            resized = np.zeros(parameter.shape, np.float32)
+            resized[shared] = tensor[shared]
+            tensor = resized
+        refitted[name] = tensor
+    return refitted
+
+
+def narrowed(
+    config: ModelConfig, weights: Tensors, widened: Mapping[str, object]
+) -> tuple[ModelConfig, Tensors]:
+    """Undo what an export added, so that a round trip gives back the very same tensors.
+
+    A model that has since been trained uses the added parts, and is returned as it is.
+    """
+    try:
+        narrow = config.changed(**widened)
+    except ValueError:
+        return config, weights
+    effects = {_effect(key, getattr(narrow, key), getattr(config, key)) for key in widened}
+    if effects != {"exact"}:
+        return config, weights
+    fewer = refit(weights, config, narrow)
+    again = refit(fewer, narrow, config)
+    unused = all(np.array_equal(again[name], weights[name]) for name in weights)
+    return (narrow, fewer) if unused else (config, weights)
+
+
+def _effect(key: str, old: object, new: object) -> Literal["exact", "near", "other"]:
+    match key, old, new:
+        case "qkv_bias" | "attention_output_bias" | "mlp_bias" | "norm_bias", _, _:
+            # A missing bias is a zero. One is dropped only with the module that would hold it.
+            return "exact"
+        case ("attention_output", False, _) | ("positions", "none", "learned") | ("mlp", "none", _):
+            return "exact"
+        case "kv_heads" | "mlp_width", int(fewer), int(more) if fewer < more:
+            return "exact"
+        case ("norm", "layernorm_std", "layernorm") | ("mlp", "gelu", "gelu_tanh"):
+            return "near"
+        case "norm_eps", _, _:
+            return "near"
+    return "other"
+
+
+def _neutral(parameter: Parameter) -> NDArray[np.float32]:
+    if parameter.name.endswith("attention.output.weight"):
+        return np.eye(parameter.shape[0], dtype=np.float32)
+    return np.full(parameter.shape, parameter.kind == "gain", np.float32)
+
+
+def _shown(value: object) -> str:
+    return json.dumps(value).strip('"')

@@ -1,0 +1,139 @@
+"""Weights files as they lie: one file or shards, safetensors or pickles."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from twingpt import hub
+from twingpt.errors import UserError, needs_extra
+from twingpt.weights.layouts.layout import Table
+from twingpt.weights.mapping import Array, Shapes
+from twingpt.weights.tensorfile import read_tensors
+
+USUAL_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "ckpt.pt",
+)
+SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+MAX_JSON_BYTES = 2**24  # The index of a 405B Llama has 0.1 MB.
+
+
+@dataclass(frozen=True)
+class Stored:
+    """All that is known without reading the values."""
+
+    files: tuple[Path, ...]
+    shapes: Shapes
+    read: Callable[[], dict[str, Array]]
+    settings: Table | None = None
+    """The config that a pickle holds beside its tensors."""
+
+
+def find_weights(folder: Path) -> Path:
+    """The usual file, or else the only one."""
+    usual = [folder / name for name in USUAL_FILES if (folder / name).is_file()]
+    found = usual[:1] or sorted(f for f in folder.iterdir() if f.suffix in SUFFIXES and f.is_file())
+    if len(found) != 1:
+        holds = ", ".join(file.name for file in found[:4]) or "no weights"
+        raise UserError(
+            f"{folder} is not a run or a model: it has no {USUAL_FILES[0]}, and holds {holds}. "
+            "Name a model's folder, or its weights file."
+        )
+    return found[0]
+
+
+def download_weights(name: str) -> Path:
+    file = next(filter(None, (hub.find(name, usual) for usual in USUAL_FILES)), None)
+    if file is None:
+        raise UserError(
+            f"None of {', '.join(USUAL_FILES)} could be fetched from the hub model '{name}'. "
+            "Check the network, or download its weights and name the file."
+        )
+    for shard in _shards(file) if file.suffix == ".json" else []:
+        hub.download(name, [shard.name])
+    return file
+
+
+def open_weights(file: Path) -> Stored:
+    if file.name.endswith(".index.json"):
+        return _joined(file, [_open_one(shard) for shard in _shards(file)])
+    return _open_one(file)
+
+
+def read_json(path: Path) -> Table:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise UserError(f"{path} is over {MAX_JSON_BYTES >> 20} MiB, the limit for a config.")
+    try:
+        table = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Mend or restore it.") from None
+    if not isinstance(table, dict):
+        raise UserError(f"{path} must hold one JSON object, in braces. Mend or restore it.")
+    return table
+
+
+def _open_one(file: Path) -> Stored:
+    if file.suffix not in SUFFIXES:
+        raise UserError(
+            f"{file} is not a weights file: those end in {', '.join(SUFFIXES)}. "
+            "Name one, or the model's folder."
+        )
+    if not file.is_file():
+        raise UserError(f"{file} is missing. Restore it.")
+    with file.open("rb") as start:
+        if start.read(23) == b"version https://git-lfs":
+            raise UserError(f"{file} is only a Git LFS pointer. Run `git lfs pull` beside it.")
+    return _open_safetensors(file) if file.suffix == ".safetensors" else _open_pickle(file)
+
+
+def _open_safetensors(file: Path) -> Stored:
+    try:
+        # The library checks the header's claims against the file's size.
+        with safe_open(file, "np") as opened:
+            names = opened.keys()
+            shapes = {name: tuple(opened.get_slice(name).get_shape()) for name in names}
+    except SafetensorError as error:
+        raise UserError(f"{file} is damaged or truncated ({error}). Restore it.") from None
+    return Stored((file,), shapes, lambda: read_tensors(file))
+
+
+def _open_pickle(file: Path) -> Stored:
+    with needs_extra("torch", f"Reading {file.name}"):
+        from twingpt.outside import pickles
+    tensors, settings = pickles.load(file)
+    return Stored(
+        (file,),
+        {name: tuple(tensor.shape) for name, tensor in tensors.items()},
+        lambda: {name: pickles.as_numpy(tensor) for name, tensor in tensors.items()},
+        settings,
+    )
+
+
+def _shards(index: Path) -> list[Path]:
+    places = read_json(index).get("weight_map")
+    names = list(places.values()) if isinstance(places, dict) else []
+    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
+        raise UserError(
+            f"{index} is damaged: its weight_map must give each tensor a file in the same folder. "
+            "Restore it."
+        )
+    return [index.parent / name for name in sorted(set(names))]
+
+
+def _joined(index: Path, shards: Sequence[Stored]) -> Stored:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for shard in shards:
+        if twice := shapes.keys() & shard.shapes.keys():
+            raise UserError(f"{index}: {min(twice)} is in two shards. Restore them.")
+        shapes |= shard.shapes
+    return Stored(
+        tuple(file for shard in shards for file in shard.files),
+        shapes,
+        lambda: {name: tensor for shard in shards for name, tensor in shard.read().items()},
+    )
