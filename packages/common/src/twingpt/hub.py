@@ -7,6 +7,7 @@ from pathlib import Path
 
 from twingpt.errors import UserError
 
+PATIENCE_SECONDS = 15
 FILE_SUFFIXES = (".json", ".toml", ".safetensors", ".pt", ".pth", ".ckpt", ".bin")
 
 
@@ -16,10 +17,8 @@ def download(name: str, files: Sequence[str]) -> Path:
     They are asked for one by one, since mirrors of the hub do not all list a repository.
     """
     _refuse_local_path(name)
-    from huggingface_hub import hf_hub_download
-
     try:
-        folder = Path(hf_hub_download(name, files[0])).parents[files[0].count("/")]
+        folder = _fetch(name, files[0]).parents[files[0].count("/")]
     # The client raises its own errors, its HTTP library's and OSError, with no common base.
     except Exception as error:
         raise UserError(
@@ -34,12 +33,23 @@ def download(name: str, files: Sequence[str]) -> Path:
 
 def find(name: str, file: str) -> Path | None:
     """A file that the repository need not have."""
-    from huggingface_hub import hf_hub_download
-
     try:
-        return Path(hf_hub_download(name, file))
+        return _fetch(name, file)
     except Exception:
         return None
+
+
+def _fetch(name: str, file: str) -> Path:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub.errors import HfHubHTTPError
+
+    # Left alone, the client retries a hub that is out of reach for half a minute a file.
+    answers = True
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=PATIENCE_SECONDS)
+    except Exception as error:
+        answers = isinstance(error, HfHubHTTPError)
+    return Path(hf_hub_download(name, file, local_files_only=not answers))
 
 
 def _refuse_local_path(name: str) -> None:

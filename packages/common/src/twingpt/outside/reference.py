@@ -20,4 +20,5 @@ def reference_model(config: ModelConfig, weights: Tensors) -> PreTrainedModel:
     )
     tensors = target.names.write(twin, refit(weights, config, twin), tied_twice=True)
     model.load_state_dict({name: torch.from_numpy(tensor) for name, tensor in tensors.items()})
-    return model.eval()
+    model.eval()
+    return model

@@ -1,6 +1,7 @@
 """Write a model in another layout, and prove by its logits that it is still the same model."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from twingpt.weights.refit import narrowed, plan, refit
 from twingpt.weights.saved import SavedModel
 from twingpt.weights.tensorfile import write_tensors
 
-TARGETS = {
+TARGETS: dict[str, Callable[[ModelConfig], Target]] = {
     "checkpoint": lambda _: native.TO_TORCH,
     "torch": lambda _: native.TO_TORCH,
     "jax": lambda _: native.TO_JAX,

@@ -43,10 +43,7 @@ def open_model(
     if on_hub:
         path = hub.download(str(source), ["config.json"])
     folder = path if path.is_dir() else path.parent
-    ours = (checkpoint.CHECKPOINT_FILE, checkpoint.OPTIMIZER_FILE)
-    if path in (folder, folder / checkpoint.MODEL_FILE) and any(
-        (folder / n).exists() for n in ours
-    ):
+    if path in (folder, folder / checkpoint.MODEL_FILE) and _is_checkpoint(folder):
         return _open_checkpoint(str(source), folder, tokenizer, config)
 
     described = config or _config_file(folder)
@@ -79,6 +76,12 @@ def open_model(
         separator=notes.separator,
         widened=notes.widened,
     )
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    """One that has lost its record counts too, so that it is reported as damaged."""
+    has_lost_it = (folder / checkpoint.OPTIMIZER_FILE).exists() and not _config_file(folder)
+    return has_lost_it or (folder / checkpoint.CHECKPOINT_FILE).exists()
 
 
 def _open_checkpoint(

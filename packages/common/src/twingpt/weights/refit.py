@@ -62,7 +62,7 @@ def plan(
     changes = {k: v for k, v in target.demands(config).items() if getattr(config, k) != v}
     effects = {key: _effect(key, getattr(config, key), new) for key, new in changes.items()}
     if weights is not None and config.head_bias and not weights["head.bias"].any():
-        effects = {key: "exact" if key == "head_bias" else effects[key] for key in effects}
+        effects |= dict.fromkeys(effects.keys() & {"head_bias"}, "exact")
 
     def listed(effect: str) -> list[str]:
         return [key for key in effects if effects[key] == effect]
@@ -122,11 +122,12 @@ def narrowed(
     A model that has since been trained uses the added parts, and is returned as it is.
     """
     try:
-        narrow = config.changed(**widened)
+        narrow = ModelConfig.model_validate({**dict(config), **widened})
     except ValueError:
         return config, weights
-    effects = {_effect(key, getattr(narrow, key), getattr(config, key)) for key in widened}
-    if effects != {"exact"}:
+    keys = widened.keys() - {"head_bias"}  # It was dropped only if it was all zeros.
+    effects = {_effect(key, getattr(narrow, key), getattr(config, key)) for key in keys}
+    if not widened or effects - {"exact"}:
         return config, weights
     fewer = refit(weights, config, narrow)
     again = refit(fewer, narrow, config)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, deserialize, safe_open
 
 from twingpt import hub
 from twingpt.errors import UserError, needs_extra
@@ -21,7 +23,15 @@ USUAL_FILES = (
     "ckpt.pt",
 )
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
-MAX_JSON_BYTES = 2**24  # The index of a 405B Llama has 0.1 MB.
+FLOAT_TYPES = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+}
+MAX_JSON_BYTES = 2**24  # Configs and shard indexes take kilobytes.
 
 
 @dataclass(frozen=True)
@@ -98,9 +108,19 @@ def _open_safetensors(file: Path) -> Stored:
         with safe_open(file, "np") as opened:
             names = opened.keys()
             shapes = {name: tuple(opened.get_slice(name).get_shape()) for name in names}
+            types = {opened.get_slice(name).get_dtype() for name in names}
     except SafetensorError as error:
         raise UserError(f"{file} is damaged or truncated ({error}). Restore it.") from None
-    return Stored((file,), shapes, lambda: read_tensors(file))
+    has_float8 = any(kind.startswith("F8") for kind in types) and types <= FLOAT_TYPES.keys()
+    return Stored((file,), shapes, lambda: (_read_float8 if has_float8 else read_tensors)(file))
+
+
+def _read_float8(file: Path) -> dict[str, Array]:
+    """The library's NumPy reader lacks the 8-bit types."""
+    return {
+        name: np.frombuffer(raw["data"], FLOAT_TYPES[raw["dtype"]]).reshape(raw["shape"])
+        for name, raw in deserialize(file.read_bytes())
+    }
 
 
 def _open_pickle(file: Path) -> Stored:

@@ -4,6 +4,8 @@ import re
 from functools import partial
 from typing import Literal
 
+from pydantic import field_validator
+
 from twingpt.config import ModelConfig
 from twingpt.parameters import shapes
 from twingpt.weights.layouts.layout import Layout, Notes, Settings, Table, Target
@@ -24,10 +26,17 @@ def flax_name(name: str) -> str:
 class NativeSettings(Settings):
     """twingpt.json."""
 
-    format_version: Literal[1] = 1
+    format_version: int = 1
     model: ModelConfig
     end_of_text: int | None = None
     separator: Literal["before", "after"] = "after"
+
+    @field_validator("format_version")
+    @classmethod
+    def _known(cls, version: int) -> int:
+        if version != 1:
+            raise ValueError(f"this release cannot read format version {version}. Upgrade twingpt.")
+        return version
 
     def describe(self, stored: Shapes) -> Table:
         return dict(self.model)
