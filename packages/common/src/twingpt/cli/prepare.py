@@ -1,23 +1,124 @@
 """`twingpt prepare`."""
 
-from typing import Annotated
+import os
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from twingpt.cli.options import JsonOption, OutOption, TokenizerOption, show
+from twingpt.cli.options import EncodingOption, JsonOption, OutOption, TokenizerOption, show
+from twingpt.errors import UserError
+
+if TYPE_CHECKING:
+    from twingpt.data.dataset import Dataset
+
+_MADE = "A ready-made {} split: text, or tokens in .bin or .safetensors. May be repeated."
 
 
 def prepare(
     out: OutOption,
-    inputs: Annotated[list[str] | None, typer.Argument(metavar="[INPUT]...")] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[INPUT]...",
+            help="Text, JSON Lines, CSV or Parquet files, folders, globs, or - for standard "
+            "input. Default: the State of the Union addresses.",
+        ),
+    ] = None,
     tokenizer: TokenizerOption = None,
-    vocab_size: Annotated[int | None, typer.Option(help="Train a BPE of this size.")] = None,
+    vocab_size: Annotated[
+        int | None, typer.Option(help="Train a byte-level BPE of this size. Default: 4096.")
+    ] = None,
+    train: Annotated[list[str] | None, typer.Option(help=_MADE.format("training"))] = None,
+    val: Annotated[list[str] | None, typer.Option(help=_MADE.format("validation"))] = None,
+    test: Annotated[list[str] | None, typer.Option(help=_MADE.format("test"))] = None,
+    dataset: Annotated[
+        str | None, typer.Option(help="Stream this data set from the Hugging Face hub.")
+    ] = None,
+    subset: Annotated[str | None, typer.Option(help="The data set's subset.")] = None,
+    split: Annotated[str | None, typer.Option(help="The data set's split. Default: train.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(help="Stop at this many tokens, over all splits.")
+    ] = None,
+    text_field: Annotated[str, typer.Option(help="The field or column with the text.")] = "text",
+    format: Annotated[
+        str | None, typer.Option(help="text, json, csv or parquet. Default: by each file's name.")
+    ] = None,
+    encoding: EncodingOption = "utf-8",
+    separator: Annotated[
+        str, typer.Option(help="The end-of-text token goes before or after each document.")
+    ] = "after",
+    val_share: Annotated[
+        float | None, typer.Option(help="The share of text for validation. Default: 0.02.")
+    ] = None,
+    test_share: Annotated[
+        float | None, typer.Option(help="The share of text for the test. Default: 0.02.")
+    ] = None,
+    shard_tokens: Annotated[
+        int | None, typer.Option(help="The most tokens in one file. Default: 268435456.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="Threads that tokenize. Default: all cores.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Turn text into tokens for training, validation and test."""
-    from twingpt.data import prepare as work
+    """Turn text into tokens for training, validation and test.
 
-    settings = work.PrepareSettings(tokenizer=tokenizer, vocab_size=vocab_size)
-    data = work.prepare(inputs or [], out, settings)
-    tokens = data.summary.tokens
-    show(as_json, {"documents": data.manifest.documents, "tokens": sum(tokens.values())}, str(tokens))
+    Run again, it resumes unfinished work, and leaves finished work alone.
+    """
+    from twingpt.data import prepare as work
+    from twingpt.settings import validated
+
+    if workers:
+        os.environ["RAYON_NUM_THREADS"] = str(workers)  # The one handle that `tokenizers` offers.
+    flags = {
+        "tokenizer": tokenizer,
+        "vocab_size": vocab_size,
+        "dataset": dataset,
+        "subset": subset,
+        "split": split,
+        "max_tokens": max_tokens,
+        "text_field": text_field,
+        "format": format,
+        "encoding": encoding,
+        "separator": separator,
+        "val_share": val_share,
+        "test_share": test_share,
+        "shard_tokens": shard_tokens,
+    }
+    given = {key: value for key, value in flags.items() if value is not None}
+    try:
+        settings = validated(work.PrepareSettings, given)
+    except UserError as error:
+        key, _, rest = str(error).partition("=")
+        raise UserError(f"--{key.replace('_', '-')} {rest}" if key in flags else key) from None
+    data = work.prepare(
+        inputs or [],
+        out,
+        settings,
+        splits={"train": train or [], "val": val or [], "test": test or []},
+    )
+    manifest, tokens = data.manifest, data.summary.tokens
+    result = {
+        "documents": manifest.documents,
+        "tokens": sum(tokens.values()),
+        "splits": tokens,
+        "vocab_size": manifest.vocab_size,
+        "overlap": manifest.overlap and manifest.overlap.model_dump(),
+    }
+    show(as_json, result, _summary(data))
+
+
+def _summary(data: "Dataset") -> str:
+    manifest, tokens = data.manifest, data.summary.tokens
+    splits = ", ".join(f"{split} {count:,}" for split, count in tokens.items())
+    text = (
+        f"{data.path}: {sum(tokens.values()):,} tokens ({splits}), "
+        f"vocabulary {manifest.vocab_size:,}."
+    )
+    if overlap := manifest.overlap:
+        text += (
+            f"\nDocuments: {manifest.documents:,}, of which duplicates: {overlap.duplicates:,}. "
+            f"Held-out lines that also occur in training: {overlap.held_out_lines_in_train:,} of "
+            f"{overlap.held_out_lines:,}."
+        )
+    return text

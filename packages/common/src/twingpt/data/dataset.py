@@ -1,14 +1,16 @@
 """Prepared data: its manifest, and each split as one long array of tokens that stays on disk."""
 
+import hashlib
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from twingpt.data.tokenizer import TOKENIZER_FILE, Tokenizer
 from twingpt.errors import UserError
@@ -19,6 +21,9 @@ MANIFEST_FILE = "manifest.json"
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
 Separator = Literal["before", "after"]
+Dtype = Literal["uint16", "uint32"]
+ITEM_BYTES: dict[Dtype, int] = {"uint16": 2, "uint32": 4}
+SAMPLES, SAMPLE_TOKENS = 64, 4096
 
 
 class Shard(Record):
@@ -27,10 +32,10 @@ class Shard(Record):
     path: str
     """Relative to the data's folder, or absolute."""
     offset: NonNegativeInt = 0
-    dtype: Literal["uint16", "uint32"]
+    dtype: Dtype
     count: NonNegativeInt
     sha256: str
-    """Of the tokens. For a large foreign file: of its count and of samples spread through it."""
+    """Of the tokens. For a foreign file: of its count and of samples spread through it."""
 
 
 class Source(Record):
@@ -39,16 +44,26 @@ class Source(Record):
     """None for a stream."""
 
 
+class Overlap(Record):
+    duplicates: NonNegativeInt
+    """Documents that repeat an earlier one exactly. They are kept."""
+    held_out_lines: NonNegativeInt
+    """Lines of validation and test text, but for short ones."""
+    held_out_lines_in_train: NonNegativeInt
+
+
 class Manifest(StoredRecord):
     sources: list[Source]
     documents: NonNegativeInt
-    vocab_size: NonNegativeInt
+    vocab_size: Annotated[int, Field(gt=0, le=2**24)]
     tokenizer_sha256: str
     end_of_text: NonNegativeInt | None
     separator: Separator
     shards: dict[Split, list[Shard]]
     recipe: str = ""
     """A hash of the sources and settings, by which `prepare` knows that its work is done."""
+    overlap: Overlap | None = None
+    """None where the tokens came ready-made."""
 
     def tokens(self, split: Split) -> int:
         return sum(shard.count for shard in self.shards.get(split, ()))
@@ -94,7 +109,10 @@ class Tokens:
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.int64]:
         stop = len(self) if stop is None else min(stop, len(self))
         parts = [np.empty(0, np.int64)]
-        for shard, first in zip(self.shards, self.starts, strict=False):
+        for index in range(max(bisect_right(self.starts, start) - 1, 0), len(self.shards)):
+            shard, first = self.shards[index], self.starts[index]
+            if first >= stop:
+                break
             low, high = max(start - first, 0), min(stop - first, shard.count)
             if low < high:
                 offset = shard.offset + low * _dtype(shard).itemsize
@@ -102,6 +120,13 @@ class Tokens:
                     np.fromfile(self.folder / shard.path, _dtype(shard), high - low, offset=offset)
                 )
         return np.concatenate(parts)
+
+    def sample(self) -> NDArray[np.int64]:
+        """Stretches from the first token to the last: quick at any size, and all of a small one."""
+        if len(self) <= SAMPLES * SAMPLE_TOKENS:
+            return self.read()
+        starts = ((len(self) - SAMPLE_TOKENS) * i // (SAMPLES - 1) for i in range(SAMPLES))
+        return np.concatenate([self.read(start, start + SAMPLE_TOKENS) for start in starts])
 
 
 @dataclass(frozen=True)
@@ -138,7 +163,19 @@ def open_dataset(path: str | Path) -> Dataset:
             "twingpt prepare INPUT --out DATA"
         )
     manifest = Manifest.read(path / MANIFEST_FILE)
+    for shard in (shard for shards in manifest.shards.values() for shard in shards):
+        # A file that is used in place belongs to another program, which may write it again.
+        if Path(shard.path).is_absolute() and sampled_hash(shard) != shard.sha256:
+            raise UserError(
+                f"{shard.path} has changed since {path} was prepared from it. Restore it, or "
+                f"remove {path} and prepare again."
+            )
     return Dataset(path, manifest, {s: Tokens(manifest.shards.get(s, []), path) for s in SPLITS})
+
+
+def sampled_hash(shard: Shard) -> str:
+    sample = Tokens([shard]).sample()
+    return hashlib.sha256(np.append(sample, shard.count).astype("<i8").tobytes()).hexdigest()
 
 
 def checked_ids(tokens: NDArray[np.integer], vocab_size: int, origin: object) -> NDArray[np.int32]:

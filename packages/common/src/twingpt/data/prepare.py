@@ -1,64 +1,190 @@
-"""Documents in; token shards, a tokenizer and a manifest out."""
+"""Documents in; token shards, a tokenizer and a manifest out, in one streaming pass."""
 
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import chain, islice
 from pathlib import Path
 
-import numpy as np
-
-from twingpt.config import Section
-from twingpt.data import cutting, sources
-from twingpt.data.dataset import MANIFEST_FILE, SPLITS, Dataset, Manifest, Shard, Source, open_dataset
-from twingpt.data.splitting import plan_split
+from twingpt.console import note, progress, warn
+from twingpt.data import cutting, encoding
+from twingpt.data.corpus import Corpus
+from twingpt.data.cutting import Block
+from twingpt.data.dataset import (
+    MANIFEST_FILE,
+    SPLITS,
+    Dataset,
+    Dtype,
+    Manifest,
+    Split,
+    open_dataset,
+)
+from twingpt.data.decoding import Advance
+from twingpt.data.overlap import Census
+from twingpt.data.recipe import Inputs, Names, PrepareSettings, gather
+from twingpt.data.splitting import Passage, plan_split
 from twingpt.data.tokenizer import TOKENIZER_FILE, Tokenizer
-from twingpt.files import new_folder, sha256_file
+from twingpt.data.writing import Journal, ShardWriter, claimed
+from twingpt.errors import UserError
+from twingpt.files import sha256_file
 
+__all__ = ["PrepareSettings", "prepare"]
+
+DEFAULT_VOCAB_SIZE = 4096
 SAMPLE_CHARACTERS = 2**25
-
-
-class PrepareSettings(Section):
-    tokenizer: str | None = None
-    vocab_size: int | None = None
+SAMPLE_BLOCKS = 2**19
 
 
 def prepare(
-    inputs: Sequence[str | Path], out: Path, settings: PrepareSettings = PrepareSettings()
+    inputs: Names,
+    out: Path,
+    settings: PrepareSettings = PrepareSettings(),  # noqa: B008
+    *,
+    splits: Mapping[Split, Names] | None = None,
 ) -> Dataset:
-    blocks, sample, size = cutting.blocks(sources.documents(inputs)), [], 0
-    for block in blocks:
-        sample.append(block)
-        if (size := size + len(block.text)) >= SAMPLE_CHARACTERS:
-            break
-    plan = plan_split(sample, 0.02, 0.02, complete=size < SAMPLE_CHARACTERS)
-    texts = (p.text for p in plan.passages(sample) if p.split == "train")
-    tokenizer = (
-        Tokenizer.load(settings.tokenizer)
-        if settings.tokenizer
-        else Tokenizer.train(chain.from_iterable(map(cutting.pieces, texts)), settings.vocab_size or 4096)
-    )
-    end, passages = tokenizer.require_end_of_text(), list(plan.passages(chain(sample, blocks)))
-    dtype = "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"
-    with new_folder(out) as folder:
-        tokenizer.save(folder)
-        shards = {}
-        for split in SPLITS:
-            path, texts_of_split = folder / f"{split}-00000.bin", [p.text for p in passages if p.split == split]
-            with path.open("wb") as file:
-                for start in range(0, len(texts_of_split), 256):
-                    cut = [list(cutting.pieces(text)) for text in texts_of_split[start : start + 256]]
-                    encoded = iter(tokenizer.encode_batch(list(chain(*cut))))
-                    for pieces in cut:
-                        np.array([*chain(*(next(encoded) for _ in pieces)), end], dtype).tofile(file)
-            count = path.stat().st_size // np.dtype(dtype).itemsize
-            shards[split] = [Shard(path=path.name, dtype=dtype, count=count, sha256=sha256_file(path))]
-        Manifest(
-            sources=[Source(name=Path(p).name, sha256=sha256_file(Path(p))) for p in inputs]
-            or [Source(name="sotu", sha256=None)],
-            documents=sum(p.opens for p in passages),
-            vocab_size=tokenizer.vocab_size,
-            tokenizer_sha256=sha256_file(folder / TOKENIZER_FILE),
-            end_of_text=end,
-            separator="after",
-            shards=shards,
-        ).write(folder / MANIFEST_FILE)
+    """Split `inputs` by hash, or take `splits` as they are; with neither, the embedded corpus.
+
+    Called again, it resumes unfinished work, and returns finished work at once.
+    """
+    found = gather(inputs, splits or {}, out, settings)
+    recipe = found.recipe(settings)
+    piped = any(corpus.piped for corpus in found.texts.values())
+    if (out / MANIFEST_FILE).is_file() and not piped:
+        data = open_dataset(out)
+        if data.manifest.recipe == recipe and data.tokenizer:
+            note(f"{out} is already prepared.")
+            return data
+    sizes = [corpus.size for corpus in found.texts.values()]
+    total = settings.max_tokens or (None if None in sizes else sum(filter(None, sizes)))
+    with claimed(out, recipe) as journal, progress("Preparing", total) as advance:
+        manifest = _fill(out, journal, found, settings, advance)
+        manifest.write(out / MANIFEST_FILE)
+    shares = {"train": 1, "val": settings.val_share, "test": settings.test_share}
+    if empty := [split for split in SPLITS if shares[split] and not manifest.tokens(split)]:
+        flags = " and ".join(f"--{split}" for split in empty)
+        fix = "more text, or more varied text," if None in found.texts else flags
+        warn(f"There are no tokens for {' or '.join(empty)}. Give {fix} to fill every split.")
     return open_dataset(out)
+
+
+def _fill(
+    out: Path,
+    journal: Journal,
+    found: Inputs,
+    settings: PrepareSettings,
+    advance: Advance,
+) -> Manifest:
+    # With a limit, the bar counts tokens; without, bytes read.
+    limit, tokenizer = settings.max_tokens, found.tokenizer
+    sample, passages = _passages(found, settings, (lambda _: None) if limit else advance)
+    if journal.batches:
+        note(f"Resuming {out} after {sum(journal.tokens.values()):,} tokens.")
+        tokenizer = tokenizer or Tokenizer.load(out / TOKENIZER_FILE)
+    tokenizer = tokenizer or _trained(sample, settings.vocab_size or DEFAULT_VOCAB_SIZE)
+    _check_round_trip(tokenizer, sample)
+    del sample
+    if not journal.batches:
+        tokenizer.save(out)
+    dtype: Dtype = "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"
+    writer = ShardWriter(out, journal, dtype, settings.shard_tokens)
+    batches = encoding.batches(passages, settings.separator)
+    with closing(Census(out)) as census:
+        # Reading is many times faster than encoding, so a resume reads from the start again.
+        for pieces in islice(batches, min(journal.batches, 2**62)):
+            writer.skip(pieces)
+            census.add(pieces)
+        writer.rewind()
+        advance(writer.total if limit else 0)
+        for batch in encoding.encoded(batches, tokenizer, settings.separator):
+            if limit:
+                batch = batch.head(limit - writer.total)
+                advance(len(batch.tokens))
+            writer.write(batch)
+            census.add(batch.pieces)
+            if writer.total == limit:
+                break
+            writer.mark()
+        overlap = census.result()
+    return Manifest(
+        sources=found.sources,
+        documents=census.documents,
+        vocab_size=tokenizer.vocab_size,
+        tokenizer_sha256=sha256_file(out / TOKENIZER_FILE),
+        end_of_text=tokenizer.end_of_text,
+        separator=settings.separator,
+        shards={split: own + found.shards.get(split, []) for split, own in writer.finish().items()},
+        recipe=journal.recipe,
+        overlap=overlap if found.texts else None,
+    )
+
+
+def _passages(
+    found: Inputs, settings: PrepareSettings, advance: Advance
+) -> tuple[list[Passage], Iterator[Passage]]:
+    """A sample from the start of the text, and all of the text."""
+    sample: list[Passage] = []
+    streams: list[Iterable[Passage]] = []
+    # Text beyond the limit must not count towards the shares. A token is 3 characters or so.
+    wanted = min(SAMPLE_CHARACTERS, 3 * (settings.max_tokens or SAMPLE_CHARACTERS))
+    for split, corpus in found.texts.items():
+        blocks = _blocks(corpus, advance)
+        if split:
+            given = (Passage(text, split, opens) for text, opens in blocks)
+            if not streams:
+                start, _ = _start(blocks, wanted)
+                sample = [Passage(text, split, opens) for text, opens in start]
+                streams.append(sample)
+            streams.append(given)
+            continue
+        start, excess = _start(blocks, wanted)
+        seen = start.copy()
+        if settings.max_tokens and excess > 0:
+            seen[-1] = Block(start[-1].text[:-excess], start[-1].opens)
+        plan = plan_split(seen, settings.val_share, settings.test_share, complete=excess < 0)
+        if any(len(block.text) > plan.limit or not block.opens for block in start):
+            note(
+                "Whole documents are too long to split well, so long ones are cut at paragraph "
+                f"breaks into parts of up to {plan.limit:,} characters, and the parts are split."
+            )
+        sample = list(plan.passages(seen))
+        streams.append(plan.passages(chain(start, blocks)))
+    return sample, chain(*streams)
+
+
+def _blocks(corpus: Corpus, advance: Advance) -> Iterator[Block]:
+    blocks = cutting.blocks(corpus.documents(advance))
+    if (first := next(blocks, None)) is None:
+        more = f" and {len(corpus.sources) - 1:,} more" if len(corpus.sources) > 1 else ""
+        raise UserError(
+            f"There is no text in {corpus.sources[0].name}{more}: the input is empty, or every "
+            "document in it is blank. Give an input that has text."
+        )
+    yield first
+    yield from blocks
+
+
+def _start(blocks: Iterator[Block], wanted: int) -> tuple[list[Block], int]:
+    """Blocks up to `wanted` characters, and by how many they exceed it: below 0 if text ran out."""
+    start, size = [], 0
+    for block in blocks:
+        start.append(block)
+        if (size := size + len(block.text)) >= wanted or len(start) == SAMPLE_BLOCKS:
+            return start, max(size - wanted, 0)
+    return start, size - wanted
+
+
+def _trained(sample: Sequence[Passage], vocab_size: int) -> Tokenizer:
+    note(f"Training a tokenizer of {vocab_size:,} tokens on the training split.")
+    texts = (passage.text for passage in sample if passage.split == "train")
+    tokenizer = Tokenizer.train(chain.from_iterable(map(cutting.pieces, texts)), vocab_size)
+    if tokenizer.vocab_size < vocab_size:
+        note(f"The text is enough for only {tokenizer.vocab_size:,} of them.")
+    return tokenizer
+
+
+def _check_round_trip(tokenizer: Tokenizer, sample: Sequence[Passage]) -> None:
+    texts = [passage.text[:1000] for passage in sample[:: len(sample) // 50 + 1]]
+    if list(map(tokenizer.decode, tokenizer.encode_batch(texts))) != texts:
+        warn(
+            "This tokenizer does not give back the text that it was given. A model with another "
+            "tokenizer will be scored on the held-out text as decoded, not as written."
+        )

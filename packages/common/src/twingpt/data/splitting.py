@@ -27,7 +27,7 @@ class Passage(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """Hashes lie in [0, 1). The lowest `val` of that range validate, and the highest `test` test."""
+    """Hashes lie in [0, 1). The lowest `val` of that range validate; the highest `test` test."""
 
     limit: int
     """Longer documents are cut, and each part is placed by its own hash."""
@@ -46,8 +46,9 @@ class Plan:
 
 
 def plan_split(sample: Sequence[Block], val: float, test: float, *, complete: bool) -> Plan:
-    """The coarsest plan that holds out about these shares of a sample, or of a `complete` corpus."""
-    best, best_train = Plan(cutting.BLOCK_CHARACTERS, 0, 0), 0.0
+    """The coarsest plan that holds out about these shares. `complete`: no more text follows."""
+    # Where no plan fits, as with a few lines, all trains unless one leaves it a fair part.
+    best, best_train = Plan(cutting.BLOCK_CHARACTERS, 0, 0), 0.3
     for limit in (cutting.BLOCK_CHARACTERS, *PART_CHARACTERS):
         parts = [part for block in sample for part in cutting.parts(block.text, limit)]
         positions = np.array([_position(part) for part in parts])

@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 
 from twingpt import hub
 from twingpt.errors import UserError
-from twingpt.files import sha256_text
+from twingpt.files import sha256_text, write_text
 
 TOKENIZER_FILE = "tokenizer.json"
 END_OF_TEXT = "<|endoftext|>"
 END_OF_TEXT_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 MIN_VOCAB_SIZE = 257  # Every byte, and the end of text.
+MAX_VOCAB_SIZE = 2**20
 
 
 class Tokenizer:
@@ -59,10 +60,10 @@ class Tokenizer:
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> Self:
         """A byte-level BPE, which can spell any text. A small corpus may give fewer tokens."""
-        if not MIN_VOCAB_SIZE <= vocab_size <= 2**20:
+        if not MIN_VOCAB_SIZE <= vocab_size <= MAX_VOCAB_SIZE:
             raise UserError(
                 f"--vocab-size {vocab_size} is outside {MIN_VOCAB_SIZE} (every byte and the end "
-                f"of text) to {2**20:,}."
+                f"of text) to {MAX_VOCAB_SIZE:,}."
             )
         inner = tokenizers.Tokenizer(tokenizers.models.BPE())
         inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -77,7 +78,7 @@ class Tokenizer:
         return cls(inner)
 
     def save(self, folder: Path) -> None:
-        (folder / TOKENIZER_FILE).write_text(self.inner.to_str(), encoding="utf-8")
+        write_text(folder / TOKENIZER_FILE, self.inner.to_str())
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -88,6 +89,10 @@ class Tokenizer:
             encodings = self.inner.encode_batch_fast(list(texts), add_special_tokens=False)
         except TypeError:  # What the library makes of a lone surrogate.
             raise UserError("The text holds bytes that are not UTF-8. Save it as UTF-8.") from None
+        except Exception as error:  # The library raises nothing narrower.
+            raise UserError(
+                f"The tokenizer cannot encode this text ({error}). Use a byte-level one."
+            ) from None
         return [encoding.ids for encoding in encodings]
 
     def decode(self, ids: Iterable[int]) -> str:
