@@ -1,6 +1,7 @@
 """Prepared data: its manifest, and each split as one long array of tokens that stays on disk."""
 
 import hashlib
+import os
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -95,7 +96,7 @@ class Tokens:
         self.starts = np.cumsum([0, *(shard.count for shard in shards)], dtype=object).tolist()
         for shard in shards:
             path, needed = folder / shard.path, shard.offset + shard.count * _dtype(shard).itemsize
-            if not path.is_file():
+            if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on too long a name)
                 raise UserError(f"The shard {path} is missing. Restore it, or prepare again.")
             if (size := path.stat().st_size) < needed:
                 raise UserError(
@@ -140,7 +141,13 @@ class Dataset:
         file = self.path / TOKENIZER_FILE
         if not file.is_file() or sha256_file(file) != self.manifest.tokenizer_sha256:
             raise UserError(f"{file} is missing or has changed. Restore it, or prepare again.")
-        return Tokenizer.load(file, self.manifest.end_of_text)
+        tokenizer = Tokenizer.load(file, self.manifest.end_of_text)
+        if tokenizer.vocab_size != self.manifest.vocab_size:
+            raise UserError(
+                f"{self.path / MANIFEST_FILE} gives a vocabulary of {self.manifest.vocab_size:,}, "
+                f"but the tokenizer has {tokenizer.vocab_size:,}. Restore it, or prepare again."
+            )
+        return tokenizer
 
     @cached_property
     def summary(self) -> DataSummary:

@@ -51,6 +51,8 @@ def plan_split(sample: Sequence[Block], val: float, test: float, *, complete: bo
     best, best_train = Plan(cutting.BLOCK_CHARACTERS, 0, 0), 0.3
     for limit in (cutting.BLOCK_CHARACTERS, *PART_CHARACTERS):
         parts = [part for block in sample for part in cutting.parts(block.text, limit)]
+        if not complete:  # The last part may go on past the sample, and have another hash.
+            parts = parts[:-1] or parts
         positions = np.array([_position(part) for part in parts])
         sizes = np.array([len(part) for part in parts])
         plan = Plan(limit, _widened(positions, sizes, val), _widened(1 - positions, sizes, test))
