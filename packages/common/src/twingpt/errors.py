@@ -1,6 +1,7 @@
 """The one error that users are meant to see, and helpers that word it."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -26,3 +27,21 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     nearest = difflib.get_close_matches(word, choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def explain_failure(error: BaseException) -> str | None:
+    """Advice for the failures that are the machine's, which frameworks tell apart only in words."""
+    if isinstance(error, MemoryError) or re.search(
+        r"out of memory|can't allocate memory|RESOURCE_EXHAUSTED", str(error), re.IGNORECASE
+    ):
+        return (
+            "Out of memory. Lower train.micro_batch_size (the gradient stays the same), or set "
+            'train.recompute=true; on several devices, set train.sharding="fsdp". '
+            "For scoring, lower --window."
+        )
+    if re.search(r"Connection (closed|reset) by peer|Gloo .* failed|NCCL", str(error)):
+        return (
+            f"A worker died or cannot be reached ({str(error).splitlines()[0][:160]}). "
+            "The last checkpoint is whole; run the same command to resume from it."
+        )
+    return None

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 
 from twingpt.backend import Backend, BackendOptions
+from twingpt.console import console
 from twingpt.errors import UserError, needs_extra, suggestion
 from twingpt.settings import validated
 
@@ -26,4 +27,6 @@ def load_backend(name: str | None, **options: object) -> Backend:
     with needs_extra(name, f"The {name} backend"):
         module = importlib.import_module(BACKENDS[name])
     backend: Backend = module.start(chosen)
+    if not backend.is_leader:
+        console.quiet = True
     return backend

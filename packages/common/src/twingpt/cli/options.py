@@ -21,6 +21,12 @@ BackendOption = Annotated[
     str | None, typer.Option(help="torch or jax. Default: the first of them that is installed.")
 ]
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu or gpu.")]
+DevicesOption = Annotated[
+    int | None, typer.Option(min=1, help="How many of this machine's devices to use. Default: 1.")
+]
+ModelConfigOption = Annotated[
+    Path | None, typer.Option(help="The model's config file, where none lies beside its weights.")
+]
 PrecisionOption = Annotated[str, typer.Option(help="auto, fp32, tf32, bf16 or fp16.")]
 OutOption = Annotated[Path, typer.Option(help="The folder to write.")]
 SetOption = Annotated[
@@ -35,4 +41,13 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as on
 
 
 def show(as_json: bool, result: Mapping[str, object], text: str) -> None:
-    print(json.dumps(result, allow_nan=False) if as_json else text)
+    from twingpt.console import console
+
+    if not console.quiet:  # It is quiet in every process but the leader.
+        print(json.dumps(result, allow_nan=False) if as_json else text, flush=True)
+
+
+def exit_if_signalled(signal: int | None) -> None:
+    """As a shell expects, so that the commands chained after this one do not run."""
+    if signal is not None:
+        raise typer.Exit(128 + signal)

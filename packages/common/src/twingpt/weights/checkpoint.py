@@ -34,6 +34,8 @@ class Progress(Record):
     skipped: int = 0
     skipped_in_a_row: int = 0
     loss: float | None = None
+    first_val_loss: float | None = None
+    """Before any step; only early stopping asks for it."""
     best_val_loss: float | None = None
     best_step: int | None = None
     segments: list[Segment] = []  # noqa: RUF012
@@ -53,6 +55,8 @@ class Checkpoint(StoredRecord):
     separator: Separator = "after"
     data: list[DataSummary] = []  # noqa: RUF012
     data_weights: list[float] = []  # noqa: RUF012
+    origin: str | None = None
+    """The hash of the model that the run started from, if not from its seed."""
     progress: Progress = Progress()
     optimizer: OptimizerCounts | None = None
     files: dict[str, str] = {}  # noqa: RUF012

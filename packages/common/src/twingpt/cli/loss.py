@@ -1,0 +1,60 @@
+"""twingpt loss"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from twingpt.cli import options
+
+
+def loss(
+    model: options.ModelArgument,
+    data: Annotated[Path, typer.Option(help="Prepared data, a text file or a token file.")],
+    backend: options.BackendOption = None,
+    split: Annotated[str | None, typer.Option(help="Of prepared data. Default: test.")] = None,
+    window: Annotated[
+        int | None, typer.Option(min=1, help="Default: the context, at most 1,024.")
+    ] = None,
+    offset: Annotated[int, typer.Option(min=0, help="Skip this many tokens.")] = 0,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="Predict at most this many.")] = None,
+    precision: options.PrecisionOption = "fp32",
+    tokenizer: options.TokenizerOption = None,
+    config: options.ModelConfigOption = None,
+    text_field: Annotated[str, typer.Option(help="The field that holds the text.")] = "text",
+    encoding: options.EncodingOption = "utf-8",
+    device: options.DeviceOption = "auto",
+    devices: options.DevicesOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Score a model on held-out text, with a 95% interval."""
+    from twingpt.console import note
+    from twingpt.evals.heldout import held_out_loss
+    from twingpt.evals.passages import open_passage
+    from twingpt.loader import load_backend
+    from twingpt.weights.opening import open_model
+
+    saved = open_model(model, tokenizer, config)
+    passage = open_passage(
+        data,
+        saved.tokenizer,
+        split=split,
+        offset=offset,
+        limit=max_tokens,
+        text_field=text_field,
+        encoding=encoding,
+    )
+    weights = saved.weights()
+    started = load_backend(backend, device=device, devices=devices, precision=precision)
+    note(f"Scoring {passage.count:,} tokens with {started.info}.")
+    placed = started.model(saved.config, weights)
+    del weights
+    result = held_out_loss(started, placed, saved.tokenizer, passage, window)
+    interval = f" (95%: {result.ci95[0]:.4f} to {result.ci95[1]:.4f})" if result.ci95 else ""
+    per_byte = f", {result.bits_per_byte:.4f} bits a byte" if result.bits_per_byte else ""
+    options.show(
+        as_json,
+        result.model_dump(),
+        f"Loss {result.loss:.6f}{interval}, perplexity {result.perplexity:,.2f}{per_byte}, "
+        f"on {result.tokens:,} tokens in windows of {result.window:,}",
+    )

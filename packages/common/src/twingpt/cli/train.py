@@ -1,0 +1,62 @@
+"""twingpt train"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from twingpt.cli import options
+
+
+def train(
+    config: options.ConfigArgument,
+    data: Annotated[list[Path], typer.Option(help="Prepared data. Repeat it to mix several sets.")],
+    out: Annotated[Path | None, typer.Option(help="The run's folder.")] = None,
+    backend: options.BackendOption = None,
+    overrides: options.SetOption = None,
+    stop_at: Annotated[
+        int | None, typer.Option(min=1, help="Save and stop after this step; the schedule stays.")
+    ] = None,
+    start: Annotated[
+        str | None, typer.Option("--from", metavar="MODEL", help="Start from this model.")
+    ] = None,
+    model_config: options.ModelConfigOption = None,
+    weight: Annotated[
+        list[float] | None, typer.Option(help="Each --data's share of the mix. Default: equal.")
+    ] = None,
+    device: options.DeviceOption = "auto",
+    devices: options.DevicesOption = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show what the run would cost, and write nothing.")
+    ] = False,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Train a model. Run again, it resumes, in either backend."""
+    from twingpt import machine
+    from twingpt.console import size
+    from twingpt.errors import UserError
+    from twingpt.training.dry_run import forecast
+    from twingpt.training.job import Placement
+    from twingpt.training.pretrain import Pretraining, pretrain
+    from twingpt.weights.opening import open_model
+
+    saved = open_model(start, config=model_config) if start else None
+    plan = Pretraining.of(config, data, overrides or (), weight or (), saved)
+    placement = Placement(backend, device, devices)
+    if dry_run:
+        costs = forecast(plan, placement)
+        return options.show(as_json, costs.model_dump(), str(costs))
+    if out is None:
+        raise UserError("Name the run's folder with --out.")
+    outcome = pretrain(plan, out, placement, stop_at)
+    progress, peak = outcome.progress, machine.peak_memory()
+    loss = "not finite" if progress.loss is None else f"{progress.loss:.4f}"
+    options.show(
+        as_json,
+        progress.model_dump(include={"step", "loss", "tokens", "skipped", "best_val_loss", "best_step"})
+        | {"finished": outcome.finished, "peak_memory_bytes": peak},
+        f"{out}: step {progress.step:,}, loss {loss}"
+        + (f", {progress.skipped:,} steps skipped" if progress.skipped else "")
+        + (f", peak host memory {size(peak)}" if peak else ""),
+    )
+    options.exit_if_signalled(outcome.signal)

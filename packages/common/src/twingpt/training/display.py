@@ -1,0 +1,51 @@
+"""Live progress: a bar on a terminal, and a line now and then in a log."""
+
+import json
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import median
+
+from rich.progress import Progress
+
+from twingpt.console import console, duration, note, progress_bar
+from twingpt.training.metrics import Metrics
+
+SECONDS_BETWEEN_LINES = 60
+
+
+class Display:
+    def __init__(self, bar: Progress, step: int, steps: int) -> None:
+        self.bar, self.steps = bar, steps
+        self.task = bar.add_task("Starting", total=steps, completed=step)
+        self.rates: deque[float] = deque(maxlen=25)
+        self.last_line = time.monotonic()
+
+    def show(self, metrics: Metrics, sample: str | None = None) -> None:
+        self.rates.append(metrics.tokens_per_second)
+        rate = median(self.rates)
+        text = (
+            f"step {metrics.step:,}/{self.steps:,}  loss {_number(metrics.loss)}  "
+            f"{rate:,.0f} tokens/s"
+        )
+        self.bar.update(self.task, completed=metrics.step, description=text)
+        validated = "val_loss" in metrics.model_fields_set
+        overdue = time.monotonic() - self.last_line > SECONDS_BETWEEN_LINES
+        if validated or (overdue and not console.is_terminal):
+            left = (self.steps - metrics.step) * metrics.tokens / metrics.step / rate
+            validation = f"  val loss {_number(metrics.val_loss)}" if validated else ""
+            note(f"{text}{validation}  {duration(left)} left")
+            self.last_line = time.monotonic()
+        if sample is not None:
+            note(f"  {json.dumps(sample, ensure_ascii=False)}")  # Control characters stay text.
+
+
+@contextmanager
+def display(step: int, steps: int) -> Iterator[Display]:
+    with progress_bar() as bar:
+        yield Display(bar, step, steps)
+
+
+def _number(value: float | None) -> str:
+    return "nan" if value is None else f"{value:.4f}"

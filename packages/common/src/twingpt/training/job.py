@@ -1,0 +1,56 @@
+"""What the loop is given. Pretraining and instruction tuning differ only in this."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from twingpt.backend import Backend, Batch, Model
+from twingpt.config import TrainConfig
+from twingpt.data.tokenizer import Tokenizer
+from twingpt.errors import UserError
+from twingpt.loader import load_backend
+from twingpt.parameters import Tensors
+from twingpt.weights.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Job:
+    identity: Checkpoint
+    """The config, the data and the starting model, as every checkpoint will record them."""
+    steps: int
+    tokenizer: Tokenizer
+    initial_weights: Callable[[], Tensors]
+    batch_at: Callable[[int], Batch]
+    validate: Callable[[Backend, Model], float] | None
+    stop_early: bool = False
+    """Validate before the first step too, and end at the first validation that is no better."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a job runs. None of it changes what the job computes."""
+
+    backend: str | None = None
+    device: str = "auto"
+    devices: int | None = None
+
+    def start(self, train: TrainConfig) -> Backend:
+        require_divisible(train.batch_size, self.devices or 1)  # Before any worker is started.
+        backend = load_backend(
+            self.backend,
+            device=self.device,
+            devices=self.devices,
+            **train.model_dump(include={"precision", "compile", "recompute", "sharding"}),
+        )
+        require_divisible(train.batch_size, backend.info.devices)
+        return backend
+
+
+def require_divisible(batch_size: int, devices: int) -> None:
+    if devices > 0 and batch_size % devices:
+        below = batch_size - batch_size % devices
+        sizes = " or ".join(str(size) for size in (below, below + devices) if size)
+        counts = ", ".join(str(n) for n in range(1, 2 * devices + 1) if batch_size % n == 0)
+        raise UserError(
+            f"train.batch_size={batch_size} cannot be divided among {devices} devices. Use "
+            f"{counts} devices, or, for a new run, a batch size of {sizes}."
+        )

@@ -1,0 +1,76 @@
+"""metrics.jsonl: one flushed line for each update."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from twingpt.errors import needs_extra
+from twingpt.records import StoredRecord
+
+METRICS_FILE = "metrics.jsonl"
+CHARTED = {"loss", "lr", "grad_norm", "tokens_per_second", "val_loss"}
+
+
+class Metrics(StoredRecord):
+    """A value that is not finite is stored as null."""
+
+    step: int
+    loss: float | None
+    lr: float
+    grad_norm: float | None
+    """Before clipping; null on a step that was skipped."""
+    tokens: int
+    """Seen so far."""
+    tokens_per_second: float
+    val_loss: float | None = None
+    """Only on steps that validate."""
+
+
+def read_metrics(run: Path) -> list[Metrics]:
+    """Whole lines only: the run may be writing the last one now."""
+    path = run / METRICS_FILE
+    lines = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
+    return [Metrics.parse(line, f"{path}, line {n},") for n, line in enumerate(lines, 1)]
+
+
+class MetricsLog:
+    def __init__(self, file: BinaryIO | None = None, board: Any = None) -> None:
+        self.file, self.board = file, board
+
+    def add(self, metrics: Metrics) -> None:
+        if self.file is not None:
+            absent = {"val_loss"} - metrics.model_fields_set
+            self.file.write(metrics.model_dump_json(exclude=absent).encode() + b"\n")
+        if self.board is not None:
+            for tag, value in metrics.model_dump(include=CHARTED, exclude_none=True).items():
+                self.board.add_scalar(tag, value, metrics.step)
+
+    def sync(self) -> None:
+        """Before a checkpoint, which must never be ahead of the log."""
+        if self.file is not None:
+            os.fsync(self.file.fileno())
+        if self.board is not None:
+            self.board.flush()
+
+
+@contextmanager
+def open_log(run: Path, step: int, tensorboard: bool) -> Iterator[MetricsLog]:
+    """Cut the log back to `step`, where the run resumes, and append from there."""
+    board = None
+    if tensorboard:
+        with needs_extra("tensorboard", "train.tensorboard"):
+            from tensorboardX import SummaryWriter
+        board = SummaryWriter(str(run / "tensorboard"), purge_step=step + 1, flush_secs=10)
+    path = run / METRICS_FILE
+    path.touch()
+    with path.open("rb") as old:
+        kept = sum(len(line) for _, line in zip(range(step), old, strict=False) if line.endswith(b"\n"))
+    os.truncate(path, kept)
+    try:
+        with path.open("ab", buffering=0) as file:
+            yield MetricsLog(file, board)
+    finally:
+        if board is not None:
+            board.close()
