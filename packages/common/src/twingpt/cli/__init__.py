@@ -6,12 +6,22 @@ from typing import Annotated
 import typer
 
 from twingpt.cli.convert import convert
+from twingpt.cli.generate import generate
 from twingpt.cli.judge import judge
+from twingpt.cli.loss import loss
 from twingpt.cli.prepare import prepare
+from twingpt.cli.train import train
 from twingpt.errors import UserError, explain_failure
 from twingpt.version import __version__
 
-COMMANDS = [prepare, convert, judge]
+COMMANDS = [
+    prepare,
+    train,
+    loss,
+    generate,
+    convert,
+    judge,
+]
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in COMMANDS:

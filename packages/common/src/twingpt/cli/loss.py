@@ -17,7 +17,9 @@ def loss(
         int | None, typer.Option(min=1, help="Default: the context, at most 1,024.")
     ] = None,
     offset: Annotated[int, typer.Option(min=0, help="Skip this many tokens.")] = 0,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="Predict at most this many.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Predict at most this many.")
+    ] = None,
     precision: options.PrecisionOption = "fp32",
     tokenizer: options.TokenizerOption = None,
     config: options.ModelConfigOption = None,

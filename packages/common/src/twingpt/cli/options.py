@@ -27,6 +27,10 @@ DevicesOption = Annotated[
 ModelConfigOption = Annotated[
     Path | None, typer.Option(help="The model's config file, where none lies beside its weights.")
 ]
+PythonOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="BACKEND=PATH", help="Run that backend under another interpreter."),
+]
 PrecisionOption = Annotated[str, typer.Option(help="auto, fp32, tf32, bf16 or fp16.")]
 OutOption = Annotated[Path, typer.Option(help="The folder to write.")]
 SetOption = Annotated[

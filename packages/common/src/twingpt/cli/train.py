@@ -20,7 +20,12 @@ def train(
     start: Annotated[
         str | None, typer.Option("--from", metavar="MODEL", help="Start from this model.")
     ] = None,
-    model_config: options.ModelConfigOption = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="For --from: the model's tokenizer, if it comes with none.")
+    ] = None,
+    model_config: Annotated[
+        Path | None, typer.Option("--config", help="For --from: its config, if it comes with none.")
+    ] = None,
     weight: Annotated[
         list[float] | None, typer.Option(help="Each --data's share of the mix. Default: equal.")
     ] = None,
@@ -40,7 +45,7 @@ def train(
     from twingpt.training.pretrain import Pretraining, pretrain
     from twingpt.weights.opening import open_model
 
-    saved = open_model(start, config=model_config) if start else None
+    saved = open_model(start, tokenizer, model_config) if start else None
     plan = Pretraining.of(config, data, overrides or (), weight or (), saved)
     placement = Placement(backend, device, devices)
     if dry_run:
@@ -53,7 +58,9 @@ def train(
     loss = "not finite" if progress.loss is None else f"{progress.loss:.4f}"
     options.show(
         as_json,
-        progress.model_dump(include={"step", "loss", "tokens", "skipped", "best_val_loss", "best_step"})
+        progress.model_dump(
+            include={"step", "loss", "tokens", "skipped", "best_val_loss", "best_step"}
+        )
         | {"finished": outcome.finished, "peak_memory_bytes": peak},
         f"{out}: step {progress.step:,}, loss {loss}"
         + (f", {progress.skipped:,} steps skipped" if progress.skipped else "")

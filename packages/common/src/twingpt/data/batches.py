@@ -37,7 +37,9 @@ class Windows:
 
 
 class Batches:
-    def __init__(self, datasets: Sequence[Dataset], weights: Sequence[float], config: Config) -> None:
+    def __init__(
+        self, datasets: Sequence[Dataset], weights: Sequence[float], config: Config
+    ) -> None:
         self.sets = [Windows(data, config) for data in datasets]
         self.size = config.train.batch_size
         # A set's k-th turn falls due at (k + 1/2) / weight, which spreads each one evenly.

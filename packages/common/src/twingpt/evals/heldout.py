@@ -47,10 +47,14 @@ class Passage:
     count: int
 
     @classmethod
-    def of(cls, name: str, tokens: Readable, offset: int = 0, limit: int | None = None) -> "Passage":
+    def of(
+        cls, name: str, tokens: Readable, offset: int = 0, limit: int | None = None
+    ) -> "Passage":
         count = len(tokens) - offset - 1
         if count < 1:
-            after = f", so none to predict after --offset {offset:,}" if offset else "; it needs two"
+            after = (
+                f", so none to predict after --offset {offset:,}" if offset else "; it needs two"
+            )
             raise UserError(f"{name} has {len(tokens):,} tokens{after}.")
         return cls(name, tokens, offset, min(count, limit or count))
 
@@ -83,7 +87,9 @@ def token_losses(
     size = window * math.ceil(windows / math.ceil(windows / max(1, tokens_at_once // window)))
     for done in range(0, passage.count, size):
         start, count = passage.offset + done, min(size, passage.count - done)
-        ids = checked_ids(passage.tokens.read(start, start + count + 1), model.config.vocab_size, passage.name)
+        ids = checked_ids(
+            passage.tokens.read(start, start + count + 1), model.config.vocab_size, passage.name
+        )
         inputs = np.pad(ids[:-1], (0, size - count))
         targets = np.pad(ids[1:], (0, size - count), constant_values=IGNORE)
         scores = model.score(Batch(inputs.reshape(-1, window), targets.reshape(-1, window)))
@@ -129,7 +135,11 @@ def summarise(
 
 
 def held_out_loss(
-    backend: Backend, model: Model, tokenizer: Tokenizer, passage: Passage, window: int | None = None
+    backend: Backend,
+    model: Model,
+    tokenizer: Tokenizer,
+    passage: Passage,
+    window: int | None = None,
 ) -> HeldOutLoss:
     context = model.config.context
     window = window or min(context, MAX_WINDOW)

@@ -14,10 +14,12 @@ from twingpt.errors import UserError
 
 FILES = [
     "config.json",
-    "model*.safetensors*",
-    "tokenizer*.json",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
     "special_tokens_map.json",
-    "vocab.*",
+    "vocab.json",
+    "vocab.txt",
     "merges.txt",
 ]
 MAX_TOKENS = 512

@@ -60,20 +60,31 @@ def run_job(job: Job, backend: Backend, out: Path, stop_at: int | None = None) -
         backend.any(False)  # The last checkpoint is there for all to read.
     finished = progress.step >= job.steps or _no_better(job, progress)
     if not finished:
-        note(f"Stopped at step {progress.step:,} of {job.steps:,}. To resume, run the same command again{' without --stop-at' if progress.step >= last else ''}.")
+        note(
+            f"Stopped at step {progress.step:,} of {job.steps:,}. To resume, run the same command again{' without --stop-at' if progress.step >= last else ''}."
+        )
     return Outcome(progress, finished, request.signal)
 
 
 class _Loop:
     def __init__(
-        self, job: Job, backend: Backend, out: Path, latest: Path | None, last: int, request: StopRequest
+        self,
+        job: Job,
+        backend: Backend,
+        out: Path,
+        latest: Path | None,
+        last: int,
+        request: StopRequest,
     ) -> None:
         self.job, self.backend, self.out, self.last, self.request = job, backend, out, last, request
         self.started = self.saved_at = time.monotonic()
         config = job.identity.config
         self.train = config.train
         record = checkpoint.read_checkpoint(latest) if latest else job.identity
-        self.identity, self.progress = job.identity.model_copy(update={"origin": record.origin}), record.progress
+        self.identity, self.progress = (
+            job.identity.model_copy(update={"origin": record.origin}),
+            record.progress,
+        )
         self.earlier, self.first_step = self.progress.segments, self.progress.step + 1
         rows = micro_batch_size(config, backend)
         note(f"Training with {backend.info}; {backend.info.attention} attention.")
@@ -83,7 +94,8 @@ class _Loop:
             + (f"; resuming after step {self.progress.step:,}." if latest else ".")
         )
         self.model = backend.model(
-            config.model, checkpoint.read_weights(latest, record) if latest else job.initial_weights()
+            config.model,
+            checkpoint.read_weights(latest, record) if latest else job.initial_weights(),
         )
         self.trainer = self.model.trainer(
             config.optimizer, checkpoint.read_optimizer(latest, record) if latest else None, rows
@@ -97,7 +109,9 @@ class _Loop:
             note(f"Before any step: val loss {before:.4f}")
             self._update(first_val_loss=before, best_val_loss=before, best_step=0)
         start = self.progress
-        for metrics, paused in run_steps(job, self.trainer, start.step, start.tokens, self._pause_after):
+        for metrics, paused in run_steps(
+            job, self.trainer, start.step, start.tokens, self._pause_after
+        ):
             step, sample = metrics.step, None
             if self._validates(step):
                 metrics, sample = self._validate(metrics)
@@ -166,7 +180,12 @@ class _Loop:
 
     def _save(self) -> None:
         step = self.progress.step
-        own = Segment(first_step=self.first_step, last_step=step, backend=self.backend.info, twingpt=__version__)
+        own = Segment(
+            first_step=self.first_step,
+            last_step=step,
+            backend=self.backend.info,
+            twingpt=__version__,
+        )
         self._update(segments=[*self.earlier, own])
         weights, state = self.model.weights(), self.trainer.state()  # All take part: they gather.
         if self.backend.is_leader:

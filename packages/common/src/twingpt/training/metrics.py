@@ -66,7 +66,9 @@ def open_log(run: Path, step: int, tensorboard: bool) -> Iterator[MetricsLog]:
     path = run / METRICS_FILE
     path.touch()
     with path.open("rb") as old:
-        kept = sum(len(line) for _, line in zip(range(step), old, strict=False) if line.endswith(b"\n"))
+        kept = sum(
+            len(line) for _, line in zip(range(step), old, strict=False) if line.endswith(b"\n")
+        )
     os.truncate(path, kept)
     try:
         with path.open("ab", buffering=0) as file:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,14 @@ from twingpt.data.batches import Batches
 from twingpt.data.dataset import Dataset, Split, open_dataset
 from twingpt.errors import UserError
 from twingpt.evals.bigram import bigram_loss
-from twingpt.evals.heldout import MAX_WINDOW, InMemory, Passage, batch_tokens, held_out_loss, mean_loss
+from twingpt.evals.heldout import (
+    MAX_WINDOW,
+    InMemory,
+    Passage,
+    batch_tokens,
+    held_out_loss,
+    mean_loss,
+)
 from twingpt.parameters import count, initial_weights
 from twingpt.settings import load_config
 from twingpt.training import runs
@@ -50,7 +57,10 @@ class Pretraining:
         if len(weights) != len(datasets) or not all(0 < weight < math.inf for weight in weights):
             raise UserError(f"Give one --weight above 0 for each of the {len(datasets)} --data.")
         loaded = load_config(
-            config, overrides, vocab_size=datasets[0].manifest.vocab_size, model=start and start.config
+            config,
+            overrides,
+            vocab_size=datasets[0].manifest.vocab_size,
+            model=start and start.config,
         )
         return cls(loaded, datasets, [weight / sum(weights) for weight in weights], start)
 
@@ -95,7 +105,9 @@ class Pretraining:
             steps=config.steps(count(config.model)),
             tokenizer=first.tokenizer,
             initial_weights=(
-                start.weights if start else partial(initial_weights, config.model, config.train.seed)
+                start.weights
+                if start
+                else partial(initial_weights, config.model, config.train.seed)
             ),
             batch_at=batches.at,
             validate=val and partial(validate, val),
@@ -130,7 +142,9 @@ def _test(plan: Pretraining, out: Path, placement: Placement) -> None:
     backend = placement.start(config.train.changed(precision="fp32", compile=False))
     if backend.any(run.test is None):
         model = backend.model(config.model, open_model(out).weights())
-        test = held_out_loss(backend, model, first.tokenizer, passage, min(config.window, MAX_WINDOW))
+        test = held_out_loss(
+            backend, model, first.tokenizer, passage, min(config.window, MAX_WINDOW)
+        )
         note(f"Test loss {test.loss:.4f}, on {test.tokens:,} tokens.")
         if backend.is_leader:
             alone = len(plan.datasets) == 1

@@ -13,11 +13,24 @@ from twingpt.evals.heldout import HeldOutLoss
 from twingpt.files import LOCK, PARTIAL, remove_folder
 from twingpt.records import NewerFormatError, StoredRecord
 from twingpt.settings import differences
-from twingpt.weights.checkpoint import Checkpoint, checkpoint_path, read_checkpoint, run_checkpoints, verified
+from twingpt.weights.checkpoint import (
+    Checkpoint,
+    checkpoint_path,
+    read_checkpoint,
+    run_checkpoints,
+    verified,
+)
 
 RUN_FILE = "run.json"
 # With any other value of these, the steps to come would not continue the steps that were made.
-FIXED = ("model.", "optimizer.name", "train.batch_size", "train.window", "train.shuffle", "train.seed")
+FIXED = (
+    "model.",
+    "optimizer.name",
+    "train.batch_size",
+    "train.window",
+    "train.shuffle",
+    "train.seed",
+)
 FREE = ("model.dropout",)
 
 
@@ -37,7 +50,9 @@ class Run(StoredRecord):
 
 def require_run_or_empty(out: Path) -> None:
     ours = (out / RUN_FILE).is_file() or run_checkpoints(out)
-    others = out.is_dir() and any(not entry.name.startswith((LOCK, PARTIAL)) for entry in out.iterdir())
+    others = out.is_dir() and any(
+        not entry.name.startswith((LOCK, PARTIAL)) for entry in out.iterdir()
+    )
     if out.is_file() or (others and not ours):
         raise UserError(f"{out} exists and is not a run. Choose another --out, or remove it.")
 
