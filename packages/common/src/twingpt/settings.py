@@ -20,6 +20,20 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.toml"))
 
 
+def shipped(kind: str, source: str | Path) -> Path:
+    """The file of one of the `suites` or `studies` that come with twingpt, or a user's own."""
+    # A wheel holds them inside the package; a checkout, in evals/.
+    packaged = PRESETS.with_name(kind)
+    folder = packaged if packaged.is_dir() else PRESETS.parents[4] / "evals" / kind
+    known = {path.stem: path for path in folder.glob("*.toml")}
+    if str(source) not in known and not Path(source).is_file():
+        raise UserError(
+            f"'{source}' is neither a TOML file nor one of the shipped {kind}. "
+            + suggestion(str(source), known)
+        )
+    return known.get(str(source), Path(source))
+
+
 def load_config(
     source: str | Path,
     overrides: Sequence[str] = (),
