@@ -10,6 +10,7 @@ from twingpt.cli.generate import generate
 from twingpt.cli.judge import judge
 from twingpt.cli.loss import loss
 from twingpt.cli.prepare import prepare
+from twingpt.cli.report import report
 from twingpt.cli.train import train
 from twingpt.errors import UserError, explain_failure
 from twingpt.version import __version__
@@ -21,6 +22,7 @@ COMMANDS = [
     generate,
     convert,
     judge,
+    report,
 ]
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
