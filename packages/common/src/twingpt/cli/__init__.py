@@ -7,6 +7,7 @@ import typer
 
 from twingpt.cli.convert import convert
 from twingpt.cli.generate import generate
+from twingpt.cli.ift import ift
 from twingpt.cli.judge import judge
 from twingpt.cli.loss import loss
 from twingpt.cli.prepare import prepare
@@ -21,6 +22,7 @@ COMMANDS = [
     loss,
     generate,
     convert,
+    ift,
     judge,
     report,
 ]

@@ -1,0 +1,67 @@
+"""twingpt ift"""
+
+from typing import Annotated
+
+import typer
+
+from twingpt.cli import options
+
+
+def ift(
+    model: options.ModelArgument,
+    out: options.OutOption,
+    backend: options.BackendOption = None,
+    data: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="JSON, JSON Lines or CSV, or `demo` for a small model-written set. "
+            "Default: the published 1,100 rows, downloaded.",
+        ),
+    ] = None,
+    protocol: Annotated[
+        str, typer.Option(help="alpaca, or a published one: thomas or raschka.")
+    ] = "alpaca",
+    max_epochs: Annotated[
+        int, typer.Option(min=1, max=100, help="It stops sooner, at the first that is no better.")
+    ] = 100,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    overrides: options.SetOption = None,
+    tokenizer: options.TokenizerOption = None,
+    config: options.ModelConfigOption = None,
+    encoding: options.EncodingOption = "utf-8",
+    device: options.DeviceOption = "auto",
+    devices: options.DevicesOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Tune a model on instructions, and answer the test rows with its best epoch.
+
+    Run again, it resumes. The folder is then a MODEL, and holds answers.json for `judge`.
+    """
+    from twingpt.evals.ift import ANSWERS_FILE, IftSettings, Interrupted, tune
+    from twingpt.settings import validated
+    from twingpt.training.job import Placement
+    from twingpt.weights.opening import open_model
+
+    asked = {
+        "protocol": protocol,
+        "max_epochs": max_epochs,
+        "max_new_tokens": max_new_tokens,
+        "overrides": overrides or (),
+        "encoding": encoding,
+    }
+    settings, saved = validated(IftSettings, asked), open_model(model, tokenizer, config)
+    try:
+        tuning = tune(saved, data, out, settings, Placement(backend, device, devices))
+    except Interrupted as stop:
+        return options.exit_if_signalled(stop.signal)
+    losses = ", ".join(
+        "not finite" if loss is None else f"{loss:.4f}" for loss in tuning.val_losses
+    )
+    options.show(
+        as_json,
+        tuning.model_dump(mode="json"),
+        f"Kept epoch {tuning.epochs} of {tuning.epochs_run}. Validation losses from epoch 0: "
+        f"{losses}\n{out / ANSWERS_FILE}: {tuning.rows['test']:,} answers, "
+        f"{tuning.unfinished_answers:,} of them cut off",
+    )

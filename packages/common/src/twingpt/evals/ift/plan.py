@@ -1,0 +1,119 @@
+"""A model, its rows and the settings, checked against each other and made into the loop's job."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+from twingpt.backend import Backend, Batch, Model
+from twingpt.config import Config
+from twingpt.data.batches import epoch_order
+from twingpt.data.dataset import DataSummary, Source, Split, checked_ids
+from twingpt.data.ragged import Example, padded_length, ragged_batch, score_examples
+from twingpt.evals.heldout import batch_tokens
+from twingpt.evals.ift.examples import Encoder, Splits, data_file, split_rows
+from twingpt.evals.ift.protocols import PROTOCOLS
+from twingpt.evals.ift.settings import IftSettings
+from twingpt.evals.instructions import read_instructions
+from twingpt.files import sha256_file, sha256_text
+from twingpt.training.job import Job
+from twingpt.weights.checkpoint import Checkpoint
+from twingpt.weights.saved import SavedModel
+
+
+@dataclass(frozen=True)
+class Plan:
+    saved: SavedModel
+    settings: IftSettings
+    config: Config
+    source: Source
+    rows: Splits
+    encoder: Encoder
+    train: list[Example]
+    val: list[Example]
+    prompts: list[list[int]]
+    cut_rows: dict[Split, int]
+
+    @classmethod
+    def of(cls, saved: SavedModel, data: str | Path | None, settings: IftSettings) -> "Plan":
+        config, file = settings.config(saved.config), data_file(data)
+        batch_size = config.train.batch_size
+        rows = split_rows(read_instructions(file, settings.encoding), batch_size, file)
+        encoder = Encoder(saved.tokenizer, PROTOCOLS[settings.protocol], config.window)
+        train, cut_train = encoder.examples(rows["train"])
+        val, cut_val = encoder.examples(rows["val"])
+        prompts, cut_test = encoder.prompts(rows["test"], settings.max_new_tokens)
+        largest = max(map(max, [*prompts, *(example.ids for example in train + val)]))
+        checked_ids(np.array(largest), saved.config.vocab_size, file)
+        epoch = len(train) // batch_size  # The last, partial batch is dropped.
+        sized = config.train.changed(
+            steps=epoch * settings.max_epochs,
+            eval_every=epoch,
+            # The loop fits its micro-batches to this, and rows are far shorter than most contexts.
+            window=padded_length(max(example.length for example in train), config.window),
+        )
+        return cls(
+            saved=saved,
+            settings=settings,
+            config=config.changed(train=sized),
+            source=Source(name=file.name, sha256=sha256_file(file)),
+            rows=rows,
+            encoder=encoder,
+            train=train,
+            val=val,
+            prompts=prompts,
+            cut_rows={"train": cut_train, "val": cut_val, "test": cut_test},
+        )
+
+    @property
+    def epoch(self) -> int:
+        """Its length in steps."""
+        return self.config.train.eval_every
+
+    def job(self) -> Job:
+        return Job(
+            identity=Checkpoint(
+                config=self.config,
+                separator=self.saved.separator,
+                data=[self._summary()],
+                data_weights=[1.0],
+                origin=self.saved.sha256,
+            ),
+            steps=self.epoch * self.settings.max_epochs,
+            tokenizer=self.saved.tokenizer,
+            initial_weights=self.saved.weights,
+            batch_at=self.batch_at,
+            validate=self.validate,
+            stop_early=True,
+        )
+
+    def batch_at(self, step: int) -> Batch:
+        train, (epoch, place) = self.config.train, divmod(step - 1, self.epoch)
+        count, start = len(self.train), place * train.batch_size
+        order = epoch_order(train.seed, epoch, count) if train.shuffle else np.arange(count)
+        chosen = order[start : start + train.batch_size]
+        return ragged_batch([self.train[index] for index in chosen], self.config.window)
+
+    def validate(self, backend: Backend, model: Model) -> float:
+        batches = self.encoder.protocol.val_batches
+        size = self.config.train.batch_size if batches else len(self.val)
+        scores = score_examples(model, self.val[: size * (batches or 1)], batch_tokens(backend))
+        groups = [scores[start : start + size] for start in range(0, len(scores), size)]
+        return fmean(sum(s.nats for s in group) / sum(s.tokens for s in group) for group in groups)
+
+    def _summary(self) -> DataSummary:
+        """Hashed as the model sees it, so that a resume under another protocol is refused."""
+        protocol = self.settings.protocol
+        seen = [protocol, *((example.given, example.ids) for example in self.train + self.val)]
+        return DataSummary(
+            sources=[Source(name=f"{self.source.name} as {protocol}", sha256=self.source.sha256)],
+            sha256=sha256_text(json.dumps(seen)),
+            vocab_size=self.saved.tokenizer.vocab_size,
+            tokens={
+                "train": sum(len(example.ids) for example in self.train),
+                "val": sum(len(example.ids) for example in self.val),
+                "test": sum(map(len, self.prompts)),
+            },
+        )

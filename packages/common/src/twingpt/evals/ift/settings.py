@@ -1,0 +1,62 @@
+"""What a tuning may be asked for, and the training config that follows from it."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from twingpt.config import LENGTHS, Config, ModelConfig, Section
+from twingpt.errors import UserError
+from twingpt.evals.ift.protocols import ProtocolName
+from twingpt.settings import differences, overridden, validated
+
+# The published settings. What they leave unsaid is the default of torch.optim.AdamW.
+OPTIMIZER = {
+    "lr": 5e-5,
+    "betas": (0.9, 0.999),
+    "weight_decay": 0.1,
+    "decay_on": "all",
+    "clip": 0,
+    "schedule": "constant",
+    "warmup": 0,
+}
+TRAIN = {
+    "batch_size": 8,
+    "precision": "fp32",
+    "compile": False,
+    "sample_tokens": 0,
+    "checkpoint_every": 0,
+    "keep_checkpoints": 1,
+}
+SET_BY_EPOCHS = [f"train.{key}" for key in (*LENGTHS, "eval_every", "eval_tokens", "test_tokens")]
+
+
+class IftSettings(Section):
+    protocol: ProtocolName = "alpaca"
+    """`alpaca` trains on responses alone; the others reproduce published choices."""
+    max_epochs: Annotated[int, Field(gt=0, le=100)] = 100
+    """Tuning ends sooner, at the first epoch whose validation loss is no better."""
+    max_new_tokens: Annotated[int, Field(gt=0, le=2**20)] = 256
+    """The longest answer."""
+    overrides: tuple[str, ...] = ()
+    """Config keys as KEY=VALUE, such as `optimizer.lr=1e-3`."""
+    encoding: str = "utf-8"
+    """Of the data file."""
+
+    def config(self, model: ModelConfig) -> Config:
+        table = {
+            "model": model.changed(dropout=0).model_dump(),
+            "optimizer": OPTIMIZER,
+            "train": TRAIN,
+        }
+        config = validated(Config, overridden(table, self.overrides))
+        for key in differences(validated(Config, table), config):
+            if key in SET_BY_EPOCHS:
+                raise UserError(
+                    f"{key} cannot be set here: tuning runs and validates in whole epochs. "
+                    "Use --max-epochs."
+                )
+            if key.startswith("model.") and key != "model.dropout":
+                raise UserError(
+                    f"{key} cannot be set here: the model is given. Only model.dropout can."
+                )
+        return config

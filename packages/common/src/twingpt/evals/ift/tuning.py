@@ -1,0 +1,223 @@
+"""Tune, go back to the best epoch, and answer. Run again, it does only what is left."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from twingpt.backend import Backend, BackendInfo
+from twingpt.console import note, warn
+from twingpt.errors import UserError
+from twingpt.evals.ift.answering import answer_prompts
+from twingpt.evals.ift.examples import shared_prompts
+from twingpt.evals.ift.plan import Plan
+from twingpt.evals.ift.results import ANSWERS_FILE, TUNING_FILE, Tuning
+from twingpt.evals.ift.settings import IftSettings
+from twingpt.evals.instructions import Answer, write_answers
+from twingpt.files import locked, remove_folder, sha256_file
+from twingpt.settings import differences
+from twingpt.training import runs
+from twingpt.training.job import Job, Placement
+from twingpt.training.loop import run_job
+from twingpt.training.metrics import read_metrics
+from twingpt.training.steps import finite_or_none
+from twingpt.version import __version__
+from twingpt.weights import checkpoint
+from twingpt.weights.checkpoint import Checkpoint, Progress
+from twingpt.weights.saved import SavedModel
+
+# Pretraining may change these in mid-run. Here the result would not be that of any one setting.
+ALSO_FIXED = ("optimizer.", "model.dropout", "train.precision")
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the tuning after a checkpoint. A caller with more to do should stop too."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal
+
+
+@dataclass(frozen=True)
+class _History:
+    epochs: int
+    val_losses: list[float | None]
+    tuned_by: list[BackendInfo]
+
+
+def tune(
+    saved: SavedModel,
+    data: str | Path | None,
+    out: Path,
+    settings: IftSettings = IftSettings(),  # noqa: B008
+    placement: Placement = Placement(),
+) -> Tuning:
+    """Write answers.json and ift.json into the run `out`, which then stands for the model kept.
+
+    `data` is a file, "demo" for the shipped rows, or None for the published ones.
+    """
+    plan = Plan.of(saved, data, settings)
+    job = plan.job()
+    runs.require_run_or_empty(out)
+    done = Tuning.read(out / TUNING_FILE) if (out / TUNING_FILE).is_file() else None
+    _require_same_tuning(out, job, done)
+    if done and not done.stopped_early and done.epochs_run < settings.max_epochs:
+        done = None  # It was still improving, and may now go on.
+    if done and _is_answered(out, plan, done):
+        if _later_checkpoints(out, done.epochs * plan.epoch):
+            with locked(out):
+                _go_back(out, plan, job, done)
+        note(f"{out} is already tuned and answered.")
+        return done
+
+    backend = placement.start(plan.config.train)
+    _describe(plan)
+    history = (
+        _History(done.epochs, done.val_losses, done.tuned_by)
+        if done
+        else _train(out, plan, job, backend)
+    )
+    with locked(out) if backend.is_leader else nullcontext():
+        _answer(out, plan, backend, history)
+        backend.any(False)  # The record is there for all to read, and the weights have been read.
+        tuning = Tuning.read(out / TUNING_FILE)
+        if backend.is_leader:
+            _go_back(out, plan, job, tuning)
+    if not tuning.epochs:
+        warn("No epoch beat the starting model, so the answers are its own. Lower optimizer.lr.")
+    return tuning
+
+
+def _require_same_tuning(out: Path, job: Job, done: Tuning | None) -> None:
+    """Before anything is started or changed."""
+    identity, epoch = job.identity, job.identity.config.train.eval_every
+    for folder in reversed(checkpoint.run_checkpoints(out)):
+        try:
+            record = checkpoint.read_checkpoint(folder)
+        except UserError:
+            continue  # The loop deals with damage.
+        changes = differences(record.config, identity.config)
+        fixed = (*runs.FIXED, *ALSO_FIXED)
+        refused = [
+            f"{key}: {before} in the run, {after} now"
+            for key, (before, after) in changes.items()
+            if key.startswith(fixed)
+        ]
+        if [data.sha256 for data in record.data] != [identity.data[0].sha256]:
+            before = " and ".join(map(str, record.data))
+            refused = [f"data: {before} in the run, {identity.data[0]} now"]
+        if record.origin != identity.origin:
+            refused = ["the starting model is not the one that the run started from"]
+        steps = done.epochs_run * epoch if done else record.progress.step
+        if not refused and steps > job.steps:
+            refused = [f"--max-epochs {job.steps // epoch}: the run has gone further already"]
+        if refused:
+            raise UserError(
+                f"{out} holds another tuning:\n  " + "\n  ".join(refused) + "\n"
+                "Undo these differences, or choose another --out."
+            )
+        return
+    if done:
+        raise UserError(f"{out} has lost its checkpoints. Remove it, or choose another --out.")
+
+
+def _is_answered(out: Path, plan: Plan, done: Tuning) -> bool:
+    answers, asked = out / ANSWERS_FILE, (plan.source.sha256, plan.settings.max_new_tokens)
+    same = (done.data_sha256, done.max_new_tokens) == asked
+    return same and answers.is_file() and sha256_file(answers) == done.answers_sha256
+
+
+def _describe(plan: Plan) -> None:
+    sizes = {split: len(rows) for split, rows in plan.rows.items()}
+    note(
+        f"{plan.source.name} as {plan.settings.protocol}: {sizes['train']:,} rows to train on, "
+        f"{sizes['val']:,} to validate on, {sizes['test']:,} to answer. "
+        f"An epoch is {plan.epoch:,} steps."
+    )
+    if any(plan.cut_rows.values()):
+        counts = ", ".join(f"{cut:,} {split}" for split, cut in plan.cut_rows.items())
+        warn(f"Rows that were cut to fit {plan.encoder.window:,} tokens: {counts}.")
+    if shared := {pair: count for pair, count in shared_prompts(plan.rows).items() if count}:
+        counts = ", ".join(f"{count:,} {pair.replace('_', ' ')}" for pair, count in shared.items())
+        warn(f"Prompts that occur in two splits, which flatters the scores: {counts}.")
+
+
+def _train(out: Path, plan: Plan, job: Job, backend: Backend) -> _History:
+    if backend.is_leader and (out / TUNING_FILE).exists():
+        with locked(out):  # They would describe a model that the folder no longer stands for.
+            (out / TUNING_FILE).unlink()
+            (out / ANSWERS_FILE).unlink(missing_ok=True)
+    outcome = run_job(job, backend, out)
+    if outcome.signal is not None:
+        raise Interrupted(outcome.signal)
+    if not outcome.finished:
+        raise UserError(
+            f"train.max_minutes={plan.config.train.max_minutes} ran out before the tuning did, so "
+            "there are no answers yet. Run the same command again to go on."
+        )
+    progress = outcome.progress
+    assert progress.best_step is not None
+    first = progress.first_val_loss
+    later = [line.val_loss for line in read_metrics(out) if line.step % plan.epoch == 0]
+    return _History(
+        epochs=progress.best_step // plan.epoch,
+        val_losses=[None if first is None else finite_or_none(first), *later],
+        tuned_by=[segment.backend for segment in progress.segments],
+    )
+
+
+def _answer(out: Path, plan: Plan, backend: Backend, history: _History) -> None:
+    saved, settings = plan.saved, plan.settings
+    kept = checkpoint.checkpoint_path(out, history.epochs * plan.epoch)
+    model = backend.model(
+        plan.config.model,
+        checkpoint.read_weights(kept, checkpoint.read_checkpoint(kept))
+        if history.epochs
+        else saved.weights(),
+    )
+    note(f"Answering {len(plan.prompts):,} rows with the model of epoch {history.epochs}.")
+    made = answer_prompts(backend, model, saved.tokenizer, plan.prompts, settings.max_new_tokens)
+    if not backend.is_leader:
+        return
+    answers = [
+        Answer(**row.model_dump(), model_response=plan.encoder.protocol.answer(text))
+        for row, (text, _) in zip(plan.rows["test"], made, strict=True)
+    ]
+    write_answers(out / ANSWERS_FILE, answers)
+    assert plan.source.sha256 is not None
+    Tuning(
+        epochs=history.epochs,
+        val_losses=history.val_losses,
+        protocol=settings.protocol,
+        model=saved.source,
+        model_sha256=saved.sha256,
+        data=plan.source.name,
+        data_sha256=plan.source.sha256,
+        rows={split: len(rows) for split, rows in plan.rows.items()},
+        cut_rows=plan.cut_rows,
+        shared_prompts=shared_prompts(plan.rows),
+        max_epochs=settings.max_epochs,
+        max_new_tokens=settings.max_new_tokens,
+        unfinished_answers=sum(not ended for _, ended in made),
+        answers_sha256=sha256_file(out / ANSWERS_FILE),
+        config=plan.config,
+        backend=backend.info,
+        tuned_by=history.tuned_by,
+        twingpt=__version__,
+    ).write(out / TUNING_FILE)
+
+
+def _go_back(out: Path, plan: Plan, job: Job, tuning: Tuning) -> None:
+    """A run stands for its latest checkpoint, so the one that was kept must be the latest."""
+    start = checkpoint.checkpoint_path(out, 0)
+    if not tuning.epochs and not start.exists():
+        loss = tuning.val_losses[0]
+        progress = Progress(first_val_loss=loss, best_val_loss=loss, best_step=0)
+        record: Checkpoint = job.identity.model_copy(update={"progress": progress})
+        checkpoint.write_checkpoint(start, record, plan.saved.weights(), job.tokenizer)
+    for folder in _later_checkpoints(out, tuning.epochs * plan.epoch):
+        remove_folder(folder)
+
+
+def _later_checkpoints(out: Path, step: int) -> list[Path]:
+    kept = checkpoint.checkpoint_path(out, step)
+    return [folder for folder in checkpoint.run_checkpoints(out) if folder > kept]
