@@ -31,15 +31,16 @@ def loss(
 ) -> None:
     """Score a model on held-out text, with a 95% interval."""
     from twingpt.console import note
-    from twingpt.evals.heldout import held_out_loss
+    from twingpt.evals.heldout import checked_window, held_out_loss
     from twingpt.evals.passages import open_passage
     from twingpt.loader import load_backend
     from twingpt.weights.opening import open_model
 
     saved = open_model(model, tokenizer, config)
+    window = checked_window(window, saved.config.context)
     passage = open_passage(
         data,
-        saved.tokenizer,
+        saved,
         split=split,
         offset=offset,
         limit=max_tokens,
@@ -51,7 +52,7 @@ def loss(
     note(f"Scoring {passage.count:,} tokens with {started.info}.")
     placed = started.model(saved.config, weights)
     del weights
-    result = held_out_loss(started, placed, saved.tokenizer, passage, window)
+    result = held_out_loss(started, placed, saved.known_tokenizer, passage, window)
     interval = f" (95%: {result.ci95[0]:.4f} to {result.ci95[1]:.4f})" if result.ci95 else ""
     per_byte = f", {result.bits_per_byte:.4f} bits a byte" if result.bits_per_byte else ""
     options.show(

@@ -18,6 +18,10 @@ from twingpt.records import Record
 MAX_WINDOW = 1024
 BLOCKS = 32
 """Neighbouring tokens are not independent, so intervals come from this many stretches of text."""
+READ = 2**20
+
+Counts = NDArray[np.int64]
+Losses = Iterator[tuple[NDArray[np.int32], Floats]]
 
 
 class Readable(Protocol):
@@ -58,6 +62,12 @@ class Passage:
             raise UserError(f"{name} has {len(tokens):,} tokens{after}.")
         return cls(name, tokens, offset, min(count, limit or count))
 
+    def targets(self) -> Iterator[NDArray[np.int64]]:
+        """The predicted tokens, a part at a time."""
+        stop = self.offset + 1 + self.count
+        for start in range(self.offset + 1, stop, READ):
+            yield self.tokens.read(start, min(start + READ, stop))
+
 
 class HeldOutLoss(Record):
     loss: float
@@ -74,9 +84,7 @@ def batch_tokens(backend: Backend) -> int:
     return backend.info.devices * (2048 if backend.memory is None else 16_384)
 
 
-def token_losses(
-    model: Model, passage: Passage, window: int, tokens_at_once: int
-) -> Iterator[tuple[NDArray[np.int32], Floats]]:
+def token_losses(model: Model, passage: Passage, window: int, tokens_at_once: int) -> Losses:
     """The targets and their losses, batch by batch, in order.
 
     Window i reads tokens [iW, (i + 1)W) and predicts each next one, so every token counts once.
@@ -101,55 +109,75 @@ def mean_loss(model: Model, passage: Passage, window: int, tokens_at_once: int) 
     return sum(float(losses.sum(dtype=np.float64)) for _, losses in batches) / passage.count
 
 
+def shown_losses(backend: Backend, model: Model, passage: Passage, window: int) -> Losses:
+    """`token_losses`, under a progress bar."""
+    with progress("Scoring", passage.count) as advance:
+        for targets, losses in token_losses(model, passage, window, batch_tokens(backend)):
+            yield targets, losses
+            advance(len(targets))
+
+
+def block_nats(batches: Losses, passage: Passage, tokens: Counts) -> NDArray[np.float64]:
+    """The summed loss of each block, where block i holds the next `tokens[i]` tokens."""
+    nats, ends, done = np.zeros(len(tokens)), np.cumsum(tokens), 0
+    for _, losses in batches:
+        if not np.isfinite(losses).all():
+            raise UserError(
+                f"The loss on {passage.name} is not finite. The weights hold NaN, or the "
+                "precision overflows: try fp32."
+            )
+        blocks = np.searchsorted(ends, np.arange(done, done + len(losses)), side="right")
+        nats += np.bincount(blocks, losses, len(tokens))
+        done += len(losses)
+    return nats
+
+
+def equal_blocks(total: int) -> Counts:
+    """`total` things in blocks of nearly one size, none of them empty."""
+    blocks = min(BLOCKS, total)
+    return np.diff(-(-np.arange(blocks + 1) * total // blocks))
+
+
 def summarise(
-    batches: Iterator[tuple[NDArray[np.int32], Floats]],
-    passage: Passage,
-    window: int,
-    tokenizer: Tokenizer,
+    batches: Losses, passage: Passage, window: int, tokenizer: Tokenizer | None
 ) -> HeldOutLoss:
-    """Add up nats, tokens and bytes, and divide once."""
+    """Add up nats, tokens and bytes, and divide once. Without a tokenizer, bytes are unknown."""
     from twingpt.evals.statistics import estimate
 
-    blocks = min(BLOCKS, passage.count)
-    nats, tokens, text_bytes, done = np.zeros(blocks), np.zeros(blocks), 0, 0
-    for targets, losses in batches:
-        block = np.arange(done, done + len(targets)) * blocks // passage.count
-        nats += np.bincount(block, losses, blocks)
-        tokens += np.bincount(block, minlength=blocks)
-        text_bytes += int(tokenizer.byte_lengths[targets[targets < tokenizer.vocab_size]].sum())
-        done += len(targets)
-    if not np.isfinite(nats).all():
-        raise UserError(
-            f"The loss on {passage.name} is not finite. The weights hold NaN, or the precision "
-            "overflows: try --precision fp32."
-        )
+    tokens = equal_blocks(passage.count)
+    nats = block_nats(batches, passage, tokens)
+    parts = passage.targets()
+    size = sum(int(text_bytes(ids, tokenizer).sum()) for ids in parts) if tokenizer else 0
     loss = estimate(nats, tokens)
     return HeldOutLoss(
         loss=loss.value,
         ci95=loss.ci95,
         perplexity=math.exp(min(loss.value, 700)),
-        bits_per_byte=float(nats.sum()) / math.log(2) / text_bytes if text_bytes else None,
+        bits_per_byte=float(nats.sum()) / math.log(2) / size if size else None,
         tokens=passage.count,
         window=window,
     )
 
 
+def text_bytes(ids: NDArray[np.int64], tokenizer: Tokenizer) -> Counts:
+    """What each id stands for. One that pads the model's vocabulary stands for nothing."""
+    return np.where(ids < tokenizer.vocab_size, tokenizer.byte_lengths.take(ids, mode="clip"), 0)
+
+
+def checked_window(window: int | None, context: int) -> int:
+    if window and window > context:
+        raise UserError(
+            f"A window of {window:,} is longer than the model's context, {context:,}. Lower it."
+        )
+    return window or min(context, MAX_WINDOW)
+
+
 def held_out_loss(
     backend: Backend,
     model: Model,
-    tokenizer: Tokenizer,
+    tokenizer: Tokenizer | None,
     passage: Passage,
     window: int | None = None,
 ) -> HeldOutLoss:
-    context = model.config.context
-    window = window or min(context, MAX_WINDOW)
-    if window > context:
-        raise UserError(f"--window {window} is longer than the model's context, {context}.")
-
-    def shown() -> Iterator[tuple[NDArray[np.int32], Floats]]:
-        with progress("Scoring", passage.count) as advance:
-            for targets, losses in token_losses(model, passage, window, batch_tokens(backend)):
-                yield targets, losses
-                advance(len(targets))
-
-    return summarise(shown(), passage, window, tokenizer)
+    window = checked_window(window, model.config.context)
+    return summarise(shown_losses(backend, model, passage, window), passage, window, tokenizer)

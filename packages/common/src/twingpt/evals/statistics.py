@@ -5,6 +5,9 @@ A unit is a block of text or a test row. It carries a total (nats, or a score) a
 """
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -44,6 +47,48 @@ def estimate(totals: ArrayLike, weights: ArrayLike | None = None, level: float =
     error = float(resampled.standard_error) * math.sqrt(units / (units - 1))
     margin = float(stats.t.ppf((1 + level) / 2, units - 1)) * error
     return Estimate(value=value, ci95=(value - margin, value + margin))
+
+
+@dataclass(frozen=True)
+class Difference:
+    better: str
+    worse: str
+    gap: Estimate
+    """Never negative. The intervals of one ranking all hold together, 95% of the time."""
+    is_real: bool
+
+
+@dataclass(frozen=True)
+class Ranking:
+    ranks: dict[str, int]
+    """Best first."""
+    differences: list[Difference]
+
+
+def ranking(
+    merits: Mapping[str, ArrayLike], weights: ArrayLike | None = None, resolution: float = 0.0
+) -> Ranking:
+    """Compare each pair on the same units. Higher totals are better, so negate a loss.
+
+    A new rank starts only where every model above is really better than every model below.
+    A gap under `resolution` is never real: rounding can be slight and yet always one way.
+    """
+    totals = {name: np.asarray(own, np.float64) for name, own in merits.items()}
+    order = sorted(totals, key=lambda name: -totals[name].sum())
+    pairs = list(combinations(order, 2))
+    differences = []
+    for better, worse in pairs:
+        # Bonferroni: among many pairs, some would look real by chance.
+        gap = estimate(totals[better] - totals[worse], weights, level=1 - 0.05 / len(pairs))
+        is_real = gap.ci95 is not None and gap.ci95[0] > 0 and gap.value >= resolution
+        differences.append(Difference(better, worse, gap, is_real))
+    ranks, rank = {}, 1
+    for place, name in enumerate(order):
+        above = order[:place]
+        if all(d.is_real for d in differences if d.better in above and d.worse not in above):
+            rank = place + 1
+        ranks[name] = rank
+    return Ranking(ranks, differences)
 
 
 def _ratio(

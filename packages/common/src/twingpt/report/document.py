@@ -61,7 +61,7 @@ def as_data(sections: Sequence[Section]) -> list[dict[str, object]]:
     """For --json: each table as a list of rows."""
 
     def rows(table: Table) -> object:
-        return json.loads(table.frame.to_json(orient="records", double_precision=15))
+        return json.loads(tables.flat(table.frame).to_json(orient="records", double_precision=15))
 
     return [
         {"title": section.title} | {table.name: rows(table) for table in section.tables}

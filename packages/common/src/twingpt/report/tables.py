@@ -1,6 +1,6 @@
 """A pandas table as terminal text, Markdown or CSV. Whatever a cell holds stays text.
 
-A cell is a string, a number, an interval as a pair of numbers, or missing.
+A cell is a string, a number, an interval as a pair of numbers, an `Estimate`, or missing.
 """
 
 import re
@@ -13,6 +13,7 @@ import pandas as pd
 from tabulate import tabulate
 
 from twingpt.console import printable
+from twingpt.evals.statistics import Estimate
 
 Format = str | Callable[[float], str]
 Formats = Mapping[str, Format]
@@ -32,8 +33,8 @@ class Cells:
     numeric: list[bool]
 
 
-def cells(frame: pd.DataFrame, formats: Formats = {}) -> Cells:
-    header = [str(name) for name in frame.columns]
+def cells(frame: pd.DataFrame, formats: Formats | None = None) -> Cells:
+    header, formats = [str(name) for name in frame.columns], formats or {}
     rows = [
         [_cell(value, formats.get(name)) for name, value in zip(header, row, strict=True)]
         for row in frame.itertuples(index=False)
@@ -45,27 +46,37 @@ def cells(frame: pd.DataFrame, formats: Formats = {}) -> Cells:
     return Cells(header, rows, numeric)
 
 
-def terminal(frame: pd.DataFrame, formats: Formats = {}) -> str:
+def terminal(frame: pd.DataFrame, formats: Formats | None = None) -> str:
     return _laid_out(cells(frame, formats), one_line, "simple")
 
 
-def markdown(frame: pd.DataFrame, formats: Formats = {}) -> str:
+def markdown(frame: pd.DataFrame, formats: Formats | None = None) -> str:
     return _laid_out(cells(frame, formats), markdown_text, "pipe")
 
 
 def csv(frame: pd.DataFrame) -> str:
-    """Numbers keep all their digits, and an interval takes two columns."""
-    columns: dict[str, list[object]] = {}
-    for name, column in frame.items():
-        title, values = _no_formula(str(name)), column.tolist()
-        if any(isinstance(value, tuple) for value in values):
-            for index, end in enumerate(("low", "high")):
-                ends = [value[index] if isinstance(value, tuple) else None for value in values]
-                columns[f"{title} {end}"] = ends
-        else:
-            columns[title] = [_no_formula(v) if isinstance(v, str) else v for v in values]
+    """Numbers keep all their digits."""
+    safe = flat(frame).rename(columns=_no_formula)
+    for name in safe:
+        safe[name] = pd.Series([_no_formula(value) for value in safe[name]], dtype=object)
     # With CRLF, the standard's line end, a lone CR inside a cell is quoted too.
-    return pd.DataFrame(columns, dtype=object).to_csv(index=False, lineterminator="\r\n")
+    return safe.to_csv(index=False, lineterminator="\r\n")
+
+
+def flat(frame: pd.DataFrame) -> pd.DataFrame:
+    """With one number a cell: each end of an interval gets a column."""
+    columns: dict[str, list[Any]] = {}
+    for name, column in frame.items():
+        values = column.tolist()
+        if any(isinstance(value, Estimate) for value in values):
+            columns[str(name)] = [getattr(value, "value", None) for value in values]
+            values = [getattr(value, "ci95", None) for value in values]
+        elif not any(isinstance(value, tuple) for value in values):
+            columns[str(name)] = values
+            continue
+        for index, end in enumerate(("low", "high")):
+            columns[f"{name} {end}"] = [v[index] if isinstance(v, tuple) else None for v in values]
+    return pd.DataFrame(columns, dtype=object)
 
 
 def one_line(text: str) -> str:
@@ -83,15 +94,19 @@ def _escaped(found: re.Match[str]) -> str:
     return entities.get(found[0], "\\" + found[0])
 
 
-def _no_formula(text: str) -> str:
+def _no_formula(value: Any) -> Any:
     """A spreadsheet runs a cell that starts with one of these, unless a quote comes first."""
-    risky = text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text)
-    return "'" + text if risky else text
+    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return "'" + value if risky and not _NUMBER.fullmatch(value) else value
 
 
 def _cell(value: Any, form: Format | None) -> str:
     if isinstance(value, tuple):
         return " to ".join(_cell(end, form) for end in value)
+    if isinstance(value, Estimate):
+        if value.ci95 is None:
+            return _cell(value.value, form)
+        return f"{_cell(value.value, form)} ± {_cell(value.ci95[1] - value.value, form)}"
     if pd.isna(value):
         return MISSING
     if isinstance(value, bool) or not isinstance(value, Real):
