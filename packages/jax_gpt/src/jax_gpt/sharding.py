@@ -73,17 +73,18 @@ def connect() -> None:
     environment = os.environ
     if "JAX_COORDINATOR_ADDRESS" not in environment or jax.distributed.is_initialized():
         return
-    missing = {"JAX_NUM_PROCESSES", "JAX_PROCESS_ID"} - set(environment)
-    if missing:
+    count, index = (environment.get(name, "") for name in ("JAX_NUM_PROCESSES", "JAX_PROCESS_ID"))
+    if not (count.isdigit() and index.isdigit() and int(index) < int(count)):
         raise UserError(
-            f"JAX_COORDINATOR_ADDRESS is set, so set {' and '.join(sorted(missing))} too."
+            f"JAX_COORDINATOR_ADDRESS is set, but JAX_NUM_PROCESSES is '{count}' and "
+            f"JAX_PROCESS_ID is '{index}'. Set the number of processes, and this one's, from 0."
         )
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
     address = environment["JAX_COORDINATOR_ADDRESS"]
     jax.distributed.initialize(
         address,
-        int(environment["JAX_NUM_PROCESSES"]),
-        int(environment["JAX_PROCESS_ID"]),
+        int(count),
+        int(index),
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
         shutdown_timeout_seconds=30,
@@ -91,9 +92,13 @@ def connect() -> None:
 
 
 def join(options: BackendOptions, platform: str) -> World:
-    devices = jax.devices(platform)
-    if jax.process_count() == 1:
-        if (wanted := options.devices or 1) > len(devices):
-            raise UserError(f"--devices {wanted} is more than the {len(devices)} that jax finds.")
-        devices = devices[:wanted]
+    """One process uses one device unless told otherwise; several use all that they have."""
+    processes, present = jax.process_count(), jax.local_device_count(platform)
+    if (wanted := options.devices or (present if processes > 1 else 1)) > present:
+        raise UserError(f"--devices {wanted} is more than the {present} that jax finds.")
+    devices = [
+        device
+        for process in range(processes)
+        for device in jax.local_devices(process, platform)[:wanted]
+    ]
     return World(Mesh(np.array(devices), (AXIS,)), len(devices) > 1 and options.sharding == "fsdp")

@@ -7,32 +7,46 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import torch
 
-from twingpt import machine
+from twingpt import machine, processes
+from twingpt.console import console
+from twingpt.errors import UserError
 
 RENDEZVOUS = "TWINGPT_RENDEZVOUS"
+SECONDS_TO_NOTICE = 10
 
 
-def start_workers(size: int) -> None:
+def start_workers(size: int) -> str:
+    """Returns where the processes meet: a file, so that no port has to be chosen."""
+    if processes.command is None:  # A copy of a user's program would repeat all that it has done.
+        raise UserError(
+            f"devices={size} takes {size} torch processes, which only the twingpt command starts "
+            f"by itself. Start your program with: torchrun --standalone --nproc-per-node {size}"
+        )
     folder = Path(tempfile.mkdtemp(prefix="twingpt-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    threads = int(os.environ.get("OMP_NUM_THREADS", max(1, machine.cores() // size)))
-    torch.set_num_threads(threads)
-    os.environ.update({RENDEZVOUS: (folder / "store").as_uri(), "WORLD_SIZE": str(size)})
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    torch.set_num_threads(int(threads) if threads.isdigit() else max(1, machine.cores() // size))
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    shared = {
+        RENDEZVOUS: f"file://{folder / 'store'}",
+        "WORLD_SIZE": str(size),
+        "OMP_NUM_THREADS": str(torch.get_num_threads()),
+    }
     for rank in range(1, size):
-        settings = {"RANK": str(rank), "LOCAL_RANK": str(rank), "OMP_NUM_THREADS": str(threads)}
         worker = subprocess.Popen(
-            [sys.executable, *sys.orig_argv[1:]],
-            env=os.environ | settings,
+            [sys.executable, "-P", "-m", "twingpt", *processes.command],
+            env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
             stdin=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the leader, which tells the others.
         )
         threading.Thread(target=_watch_worker, args=(rank, worker), daemon=True).start()
+    return shared[RENDEZVOUS]
 
 
 def follow_leader() -> None:
@@ -42,16 +56,19 @@ def follow_leader() -> None:
         os.read(0, 1)
         os._exit(0)
 
-    if RENDEZVOUS in os.environ and "RANK" in os.environ:
+    if RENDEZVOUS in os.environ:
         threading.Thread(target=watch, daemon=True).start()
 
 
 def _watch_worker(rank: int, worker: subprocess.Popen[bytes]) -> None:
-    # The main thread may be waiting in a collective that will now never end.
     if code := worker.wait():
+        # Over gloo the main thread notices, and ends the process itself. Over NCCL, or before
+        # the processes have met, it would wait for ever.
+        time.sleep(SECONDS_TO_NOTICE)
+        console.show_cursor()
         print(
-            f"Error: worker {rank} died (exit code {code}). The last checkpoint is whole; "
-            "run the same command to resume from it.",
+            f"Error: A worker died (process {rank}, exit code {code}). The last checkpoint is "
+            "whole; run the same command to resume from it.",
             file=sys.stderr,
             flush=True,
         )

@@ -50,7 +50,9 @@ class World:
         if self.size == 1 or self.sharded:
             return objective
         # Every process starts from the same numbers, so there is nothing to broadcast.
-        return nn.parallel.DistributedDataParallel(objective, init_sync=False)
+        return nn.parallel.DistributedDataParallel(
+            objective, init_sync=False, gradient_as_bucket_view=True
+        )
 
     @contextmanager
     def reducing(self, module: nn.Module, model: GPT, last: bool) -> Iterator[None]:
@@ -78,20 +80,28 @@ class World:
 
 def join(options: BackendOptions, device: torch.device) -> World:
     """Join the processes that torchrun started, or start those that `devices` asks for."""
-    if "WORLD_SIZE" not in os.environ and (devices := options.devices or 1) > 1:
-        present = {"cpu": devices, "cuda": torch.cuda.device_count()}.get(device.type, 1)
-        if devices > present:
-            raise UserError(f"--devices {devices} is more than the {present} that torch finds.")
-        start_workers(devices)
-    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    if size > 1 and not dist.is_initialized():
-        follow_leader()
-        dist.init_process_group(
-            # Flags travel over gloo even beside NCCL, so that they do not wait for the GPU.
-            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-            os.environ.get(RENDEZVOUS, "env://"),
-            rank=rank,
-            world_size=size,
+    if not dist.is_initialized():
+        if (size := int(os.environ.get("WORLD_SIZE", 1))) > 1:
+            follow_leader()
+            _connect(os.environ.get(RENDEZVOUS, "env://"), int(os.environ["RANK"]), size, device)
+        elif (size := options.devices or 1) > 1:
+            present = {"cpu": size, "cuda": torch.cuda.device_count()}.get(device.type, 1)
+            if size > present:
+                raise UserError(f"--devices {size} is more than the {present} that torch finds.")
+            _connect(start_workers(size), 0, size, device)
+        else:
+            return World()
+    size = dist.get_world_size()
+    if options.devices not in (None, here := int(os.environ.get("LOCAL_WORLD_SIZE", size))):
+        raise UserError(
+            f"--devices {options.devices} differs from the {here} processes that were started "
+            "on this machine. Leave it out."
         )
-        atexit.register(dist.destroy_process_group)
-    return World(rank, size, size > 1 and options.sharding == "fsdp")
+    return World(dist.get_rank(), size, size > 1 and options.sharding == "fsdp")
+
+
+def _connect(rendezvous: str, rank: int, size: int, device: torch.device) -> None:
+    # Flags travel over gloo even beside NCCL, so that they do not wait for the GPU.
+    transports = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(transports, rendezvous, rank=rank, world_size=size)
+    atexit.register(dist.destroy_process_group)

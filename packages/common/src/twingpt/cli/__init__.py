@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from twingpt import processes
 from twingpt.cli.convert import convert
 from twingpt.cli.generate import generate
 from twingpt.cli.ift import ift
@@ -48,15 +49,17 @@ def _root(
 
 
 def main() -> None:
+    processes.command = sys.argv[1:]
     try:
         app(prog_name="twingpt")
     except UserError as error:
-        sys.exit(f"Error: {error}")
-    except (RuntimeError, MemoryError) as error:
+        processes.exit_with(str(error), error)
+    except (RuntimeError, ValueError, MemoryError) as error:
         if (explained := explain_failure(error)) is None:
             raise
-        sys.exit(f"Error: {explained}")
+        processes.exit_with(explained, error)
     except OSError as error:
-        sys.exit(
-            f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}"
-        )
+        named = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+        processes.exit_with(named, error)
+    finally:
+        processes.command = None

@@ -1,7 +1,7 @@
 """Training batches as a pure function of the seed and the step, so that a resume needs no state."""
 
+import hashlib
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from twingpt.errors import UserError
 
 MIX_PERIOD = 1000
 """Several sets take turns in a fixed pattern of this many rows."""
+SHUFFLE_ROUNDS = 6
 
 
 class Windows:
@@ -31,7 +32,7 @@ class Windows:
         config = self.config
         epoch, place = divmod(index, self.count)
         if config.train.shuffle:
-            place = int(epoch_order(config.train.seed, epoch, self.count)[place])
+            place = shuffled(place, self.count, f"{config.train.seed} {epoch}")
         tokens = self.tokens.read(place * config.window, (place + 1) * config.window + 1)
         return checked_ids(tokens, config.model.vocab_size, self.data.path)
 
@@ -43,7 +44,12 @@ class Batches:
         self.sets = [Windows(data, config) for data in datasets]
         self.size = config.train.batch_size
         # A set's k-th turn falls due at (k + 1/2) / weight, which spreads each one evenly.
-        due = [((k + 0.5) / w, n, k) for n, w in enumerate(weights) for k in range(MIX_PERIOD)]
+        # Rounding settles ties in one way, whether the weights were 1 and 3 or 0.1 and 0.3.
+        due = [
+            (round((k + 0.5) / w, 6), n, k)
+            for n, w in enumerate(weights)
+            for k in range(MIX_PERIOD)
+        ]
         self.pattern = [(number, turn) for _, number, turn in sorted(due)[:MIX_PERIOD]]
         self.turns = np.bincount([number for number, _ in self.pattern], minlength=len(weights))
         if not self.turns.all():
@@ -65,9 +71,17 @@ class Batches:
         return [rows * int(turns) / s.count for turns, s in zip(self.turns, self.sets, strict=True)]
 
 
-@lru_cache(maxsize=16)
-def epoch_order(seed: int, epoch: int, count: int) -> NDArray[np.int32]:
-    order = np.arange(count, dtype=np.int32)
-    # RandomState, because NumPy promises that its stream never changes: a run outlives upgrades.
-    np.random.RandomState([seed, epoch]).shuffle(order)
-    return order
+def shuffled(place: int, count: int, key: str) -> int:
+    """Where a random permutation of `range(count)` sends `place`.
+
+    It is a Feistel network, not a table: a trillion tokens cost no memory and no wait, and the
+    order does not depend on a library's generator, so a run outlives upgrades.
+    """
+    bits = ((count - 1).bit_length() + 1) // 2
+    while True:  # It permutes up to four times too many numbers: go on until one is in range.
+        left, right = divmod(place, 1 << bits)
+        for turn in range(SHUFFLE_ROUNDS):
+            digest = hashlib.blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
+            left, right = right, (left + int.from_bytes(digest)) % (1 << bits)
+        if (place := left << bits | right) < count:
+            return place

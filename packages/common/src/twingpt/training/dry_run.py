@@ -3,13 +3,13 @@
 import time
 from statistics import median
 
-from twingpt.backend import Batch
+from twingpt.backend import Backend, Batch
 from twingpt.console import duration, size
 from twingpt.data.batches import Batches
 from twingpt.parameters import count
 from twingpt.records import Record
-from twingpt.training.job import Placement
-from twingpt.training.memory import footprint, micro_batch_size
+from twingpt.training import memory
+from twingpt.training.job import Job, Placement
 from twingpt.training.pretrain import Pretraining
 
 SECONDS = 3.0
@@ -24,39 +24,40 @@ class Forecast(Record):
     """Over each set of data."""
     micro_batch_size: int
     memory_bytes: int
+    device_memory_bytes: int
     disk_bytes: int
-    tokens_per_second: float
-    seconds: float
+    tokens_per_second: float | None
+    """None where the run does not fit: timing it could bring the machine down."""
+    seconds: float | None
 
     def __str__(self) -> str:
+        timed = "not measured, since the run may not fit in memory"
+        if self.seconds is not None:
+            timed = (
+                f"about {duration(self.seconds)} of steps, at a measured "
+                f"{self.tokens_per_second:,.0f} tokens/s"
+            )
         return "\n".join(
             [
                 f"Backend     {self.backend}",
                 f"Parameters  {self.parameters:,}",
                 f"Steps       {self.steps:,} ({self.tokens:,} tokens)",
                 f"Epochs      {', '.join(f'{epochs:,.2f}' for epochs in self.epochs)}",
-                f"Memory      about {size(self.memory_bytes)} a device beside the framework's own, "
-                f"at {self.micro_batch_size} sequences at a time",
+                f"Memory      about {size(self.memory_bytes)} of {size(self.device_memory_bytes)} "
+                f"a device, with micro-batches of {self.micro_batch_size}",
                 f"Disk        up to {size(self.disk_bytes)} of checkpoints",
-                f"Time        about {duration(self.seconds)} of steps, at a measured "
-                f"{self.tokens_per_second:,.0f} tokens/s",
+                f"Time        {timed}",
             ]
         )
 
 
 def forecast(plan: Pretraining, placement: Placement) -> Forecast:
-    """Times updates of one micro-batch, so a run that accumulates is a little faster than this."""
     job, config = plan.job(), plan.config
     backend = placement.start(config.train)
-    rows, needs = micro_batch_size(config, backend), footprint(config, backend)
-    trainer = backend.model(config.model, job.initial_weights()).trainer(config.optimizer)
-    whole, at_once = job.batch_at(1), rows * backend.info.devices
-    batch, times = Batch(whole.inputs[:at_once], whole.targets[:at_once]), list[float]()
-    while backend.any(len(times) < 3 or sum(times[1:]) < SECONDS):  # The first step compiles.
-        start = time.perf_counter()
-        float(trainer.step(batch, 0.0, 0).grad_norm)
-        times.append(time.perf_counter() - start)
-    rate, tokens = batch.count / median(times[1:]), job.steps * whole.count
+    rows, present = memory.micro_batch_size(config, backend), memory.device_memory(backend)
+    needed = memory.footprint(config, backend).at(rows)
+    rate = None if backend.any(needed > present) else _tokens_per_second(job, backend, rows)
+    tokens = job.steps * config.train.batch_size * config.window
     return Forecast(
         backend=str(backend.info),
         parameters=count(config.model),
@@ -64,9 +65,22 @@ def forecast(plan: Pretraining, placement: Placement) -> Forecast:
         tokens=tokens,
         epochs=Batches(plan.datasets, plan.weights, config).epochs(job.steps),
         micro_batch_size=rows,
-        memory_bytes=needs.fixed + rows * needs.per_sequence,
-        # The latest few, the best, and one being written; each holds weights and two moments.
-        disk_bytes=12 * count(config.model) * (config.train.keep_checkpoints + 2),
+        memory_bytes=needed,
+        device_memory_bytes=present,
+        disk_bytes=memory.checkpoint_bytes(config) * memory.most_checkpoints(config),
         tokens_per_second=rate,
-        seconds=tokens / rate,
+        seconds=rate and tokens / rate,
     )
+
+
+def _tokens_per_second(job: Job, backend: Backend, rows: int) -> float:
+    """Of updates of one micro-batch, so a run that accumulates is a little faster than this."""
+    config = job.identity.config
+    trainer = backend.model(config.model, job.initial_weights()).trainer(config.optimizer)
+    whole, at_once = job.batch_at(1), rows * backend.info.devices
+    batch, times = Batch(whole.inputs[:at_once], whole.targets[:at_once]), list[float]()
+    while backend.any(len(times) < 3 or sum(times[1:]) < SECONDS):  # The first step compiles.
+        start = time.perf_counter()
+        float(trainer.step(batch, 0.0, 0).grad_norm)
+        times.append(time.perf_counter() - start)
+    return batch.count / median(times[1:])

@@ -11,10 +11,11 @@ from twingpt.errors import UserError
 from twingpt.files import locked
 from twingpt.generation import Sampling, complete
 from twingpt.parameters import count
+from twingpt.processes import all_agree, together
 from twingpt.training import runs
 from twingpt.training.display import Display, display
 from twingpt.training.job import Job
-from twingpt.training.memory import micro_batch_size
+from twingpt.training.memory import micro_batch_size, warn_of_shortage
 from twingpt.training.metrics import Metrics, MetricsLog, open_log
 from twingpt.training.steps import finite_or_none, run_steps
 from twingpt.training.stopping import StopRequest, stop_requests
@@ -39,31 +40,34 @@ def run_job(job: Job, backend: Backend, out: Path, stop_at: int | None = None) -
     """Train into `out`, from its latest checkpoint if it has one."""
     with ExitStack() as stack:
         request = stack.enter_context(stop_requests())
-        if backend.is_leader:
-            runs.require_run_or_empty(out)
-            stack.enter_context(locked(out))
-            runs.settle(out, job.identity)
-        backend.any(False)  # The others look at the folder only once it is settled.
+        with together(backend):  # The others look at the folder only once it is settled.
+            if backend.is_leader:
+                runs.require_run_or_empty(out)
+                stack.enter_context(locked(out))
+                runs.settle(out, job.identity)
         latest = next(reversed(checkpoint.run_checkpoints(out)), None)
         progress = checkpoint.read_checkpoint(latest).progress if latest else Progress()
         last = min(stop_at or job.steps, job.steps)
+        _require_one_job(job, backend, out, progress.step, last)
         if progress.step >= last or _no_better(job, progress):
             note(f"{out} is already at step {progress.step:,} of {job.steps:,}.")
         else:
-            loop = _Loop(job, backend, out, latest, last, request)
-            log = MetricsLog()
-            if backend.is_leader:
-                _describe_run(job, backend, out, progress)
-                tensorboard = job.identity.config.train.tensorboard
-                log = stack.enter_context(open_log(out, progress.step, tensorboard))
+            loop, log = _Loop(job, backend, out, latest, last, request), MetricsLog()
+            stack.enter_context(runs.room_needed(out))
+            with together(backend):
+                if backend.is_leader:
+                    _describe_run(job, backend, out, progress)
+                    tensorboard = job.identity.config.train.tensorboard
+                    log = stack.enter_context(open_log(out, progress.step, tensorboard))
             progress = loop.run(log, stack.enter_context(display(progress.step, job.steps)))
-        backend.any(False)  # The last checkpoint is there for all to read.
+        signal = request.agreed(backend)
     finished = progress.step >= job.steps or _no_better(job, progress)
     if not finished:
         note(
-            f"Stopped at step {progress.step:,} of {job.steps:,}. To resume, run the same command again{' without --stop-at' if progress.step >= last else ''}."
+            f"Stopped at step {progress.step:,} of {job.steps:,}. To resume, run the same command "
+            + ("again without --stop-at." if progress.step >= last else "again.")
         )
-    return Outcome(progress, finished, request.signal)
+    return Outcome(progress, finished, signal)
 
 
 class _Loop:
@@ -93,6 +97,7 @@ class _Loop:
             f"sequences, {rows} at a time"
             + (f"; resuming after step {self.progress.step:,}." if latest else ".")
         )
+        warn_of_shortage(config, backend, out)
         self.model = backend.model(
             config.model,
             checkpoint.read_weights(latest, record) if latest else job.initial_weights(),
@@ -124,8 +129,7 @@ class _Loop:
             ends = self.backend.any(ends or self._asked_to_stop())
             regular = _every(train.checkpoint_every, step) or self.progress.best_step == step
             if ends or regular or self.interrupted:
-                log.sync()
-                self._save()
+                self._save(log)
             if ends:
                 break
         return self.progress
@@ -172,13 +176,14 @@ class _Loop:
             raise DivergedError(
                 f"The run has diverged: {in_a_row} gradients in a row were not finite, up to step "
                 f"{metrics.step:,}. Lower optimizer.lr, lengthen optimizer.warmup, or use bf16 or "
-                "fp32; then start again, or resume from a checkpoint that is earlier."
+                "fp32. Then start again with another --out, or go back: move the checkpoints "
+                f"since the loss rose out of {self.out / 'checkpoints'}, and resume."
             )
 
     def _update(self, **changes: object) -> None:
         self.progress = self.progress.model_copy(update=changes)
 
-    def _save(self) -> None:
+    def _save(self, log: MetricsLog) -> None:
         step = self.progress.step
         own = Segment(
             first_step=self.first_step,
@@ -188,12 +193,27 @@ class _Loop:
         )
         self._update(segments=[*self.earlier, own])
         weights, state = self.model.weights(), self.trainer.state()  # All take part: they gather.
-        if self.backend.is_leader:
-            record = self.identity.model_copy(update={"progress": self.progress})
-            path = checkpoint.checkpoint_path(self.out, step)
-            checkpoint.write_checkpoint(path, record, weights, self.job.tokenizer, state)
-            runs.prune(self.out, self.train.keep_checkpoints, self.progress.best_step)
+        with together(self.backend):
+            if self.backend.is_leader:
+                log.sync()
+                record = self.identity.model_copy(update={"progress": self.progress})
+                path = checkpoint.checkpoint_path(self.out, step)
+                checkpoint.write_checkpoint(path, record, weights, self.job.tokenizer, state)
+                # A run that is diverging must not push out the checkpoints from before.
+                if not self.progress.skipped_in_a_row:
+                    runs.prune(self.out, self.train.keep_checkpoints, self.progress.best_step)
         self.saved_at = time.monotonic()
+
+
+def _require_one_job(job: Job, backend: Backend, out: Path, step: int, last: int) -> None:
+    """Nothing is broadcast, so a process that saw no checkpoint would train other weights."""
+    identity = job.identity
+    seen = (identity.config, [data.sha256 for data in identity.data], identity.origin, step, last)
+    if not all_agree(backend, repr(seen)):
+        raise UserError(
+            "The processes do not see the same config, data and checkpoints. Give each the same "
+            f"command, and put {out} on a file system that all the machines share."
+        )
 
 
 def _describe_run(job: Job, backend: Backend, out: Path, progress: Progress) -> None:

@@ -1,11 +1,15 @@
-"""Arithmetic on memory: a run's needs, and how many sequences fit on a device at once."""
+"""Arithmetic on memory and disk: a run's needs, and how many sequences fit at once."""
 
+import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 from twingpt import machine
 from twingpt.backend import Backend, micro_batch_rows
 from twingpt.config import Config
+from twingpt.console import size, warn
 from twingpt.parameters import count
+from twingpt.weights.checkpoint import run_checkpoints
 
 USABLE = 0.75
 # Beyond these, a larger micro-batch is no faster.
@@ -20,30 +24,64 @@ class Footprint:
     """Weights, gradients and moments."""
     per_sequence: int
 
+    def at(self, sequences: int) -> int:
+        return self.fixed + sequences * self.per_sequence
+
 
 def footprint(config: Config, backend: Backend) -> Footprint:
     model, train, on_gpu = config.model, config.train, backend.memory is not None
     shards = backend.info.devices if train.sharding == "fsdp" else 1
-    size = 2 if backend.info.precision in ("bf16", "fp16") else 4
+    item = 2 if backend.info.precision in ("bf16", "fp16") else 4
     # Weights and two moments at rest; a gradient, its running sum and a cast copy during a step.
-    fixed = count(model) * (12 // shards + 8 + size % 4)
+    fixed = count(model) * (12 // shards + 8 + item % 4)
     heads = (model.heads + model.kv_heads) * (model.head_dim + model.value_dim)
     hidden = {"none": 0, "swiglu": 4}.get(model.mlp, 3) * model.mlp_width
-    block = 16 * model.width + size * (2 * model.width + 2 * heads + hidden)
-    if model.dropout or "XLA" in backend.info.attention:  # No fused kernel: the scores are kept.
+    block = 16 * model.width + item * (2 * model.width + 2 * heads + hidden)
+    if (
+        model.dropout or "blocked" in backend.info.attention
+    ):  # No fused kernel: the scores are kept.
         block += (12 if model.dropout else 5) * model.heads * config.window
     blocks = block + 4 * model.width * model.layers if train.recompute else block * model.layers
-    logits = 2 * size * model.vocab_size if on_gpu else 0
+    logits = 2 * item * model.vocab_size if on_gpu else 0
     return Footprint(fixed, config.window * (blocks + logits + 16 * model.width))
+
+
+def device_memory(backend: Backend) -> int:
+    return backend.memory or machine.total_memory() // backend.info.devices
+
+
+def checkpoint_bytes(config: Config) -> int:
+    """Weights and two moments; Muon keeps a little less."""
+    return 12 * count(config.model)
+
+
+def most_checkpoints(config: Config) -> int:
+    """The latest few, the best, and one being written."""
+    return config.train.keep_checkpoints + 2
+
+
+def warn_of_shortage(config: Config, backend: Backend, run: Path) -> None:
+    """Now, rather than at the first checkpoint, or never: the system kills without a word."""
+    needed = footprint(config, backend).at(micro_batch_size(config, backend))
+    if needed > (present := device_memory(backend)):
+        warn(
+            f"this run may need {size(needed)} of memory on each device, which has "
+            f"{size(present)}. Lower train.micro_batch_size, or set train.recompute=true."
+        )
+    needed = checkpoint_bytes(config) * (most_checkpoints(config) - len(run_checkpoints(run)))
+    if backend.is_leader and needed > (free := shutil.disk_usage(run).free):
+        warn(
+            f"the checkpoints may need {size(needed)} of disk, but {run} has {size(free)} free. "
+            "Free some, or lower train.keep_checkpoints."
+        )
 
 
 def micro_batch_size(config: Config, backend: Backend) -> int:
     """The setting, or for `auto` the most that fit. It depends on the machine, never its load."""
-    devices = backend.info.devices
-    share, limit = config.train.batch_size // devices, config.train.micro_batch_size
+    share, limit = config.train.batch_size // backend.info.devices, config.train.micro_batch_size
     if limit == "auto":
         needs = footprint(config, backend)
-        memory = backend.memory or machine.total_memory() // devices
+        memory = device_memory(backend)
         useful = (CPU_TOKENS if backend.memory is None else GPU_TOKENS) // config.window
         limit = max(1, min(useful, int((USABLE * memory - needs.fixed) // needs.per_sequence)))
     return micro_batch_rows(share, limit)

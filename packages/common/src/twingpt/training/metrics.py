@@ -1,8 +1,9 @@
 """metrics.jsonl: one flushed line for each update."""
 
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -43,6 +44,7 @@ class MetricsLog:
         if self.file is not None:
             absent = {"val_loss"} - metrics.model_fields_set
             self.file.write(metrics.model_dump_json(exclude=absent).encode() + b"\n")
+            self.file.flush()
         if self.board is not None:
             for tag, value in metrics.model_dump(include=CHARTED, exclude_none=True).items():
                 self.board.add_scalar(tag, value, metrics.step)
@@ -55,24 +57,37 @@ class MetricsLog:
             self.board.flush()
 
 
+def require_tensorboard() -> Any:
+    with needs_extra("tensorboard", "train.tensorboard"):
+        from tensorboardX import SummaryWriter
+    return SummaryWriter
+
+
 @contextmanager
 def open_log(run: Path, step: int, tensorboard: bool) -> Iterator[MetricsLog]:
     """Cut the log back to `step`, where the run resumes, and append from there."""
-    board = None
-    if tensorboard:
-        with needs_extra("tensorboard", "train.tensorboard"):
-            from tensorboardX import SummaryWriter
-        board = SummaryWriter(str(run / "tensorboard"), purge_step=step + 1, flush_secs=10)
-    path = run / METRICS_FILE
-    path.touch()
-    with path.open("rb") as old:
-        kept = sum(
-            len(line) for _, line in zip(range(step), old, strict=False) if line.endswith(b"\n")
-        )
-    os.truncate(path, kept)
-    try:
-        with path.open("ab", buffering=0) as file:
-            yield MetricsLog(file, board)
-    finally:
-        if board is not None:
-            board.close()
+    with ExitStack() as stack:
+        file = stack.enter_context((run / METRICS_FILE).open("ab"))
+        file.truncate(_length_through(run / METRICS_FILE, step))
+        board = None
+        if tensorboard:
+            # Its files are named by the second, so two quick starts would otherwise share one.
+            writer = require_tensorboard()(
+                str(run / "tensorboard"),
+                purge_step=step + 1,
+                flush_secs=10,
+                filename_suffix=f".{step:08d}",
+            )
+            board = stack.enter_context(writer)
+        yield MetricsLog(file, board)
+
+
+def _length_through(path: Path, step: int) -> int:
+    """By the steps that the lines name, not by their number: a user may have removed the log."""
+    kept = 0
+    with path.open("rb") as file:
+        for line in file:
+            whole = re.match(rb'\{.*"step": ?(\d+),.*\}\r?\n', line)
+            if whole and int(whole[1]) <= step:
+                kept = file.tell()
+    return kept

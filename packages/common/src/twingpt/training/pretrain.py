@@ -28,6 +28,7 @@ from twingpt.settings import load_config
 from twingpt.training import runs
 from twingpt.training.job import Job, Placement
 from twingpt.training.loop import Outcome, run_job
+from twingpt.training.metrics import require_tensorboard
 from twingpt.weights.checkpoint import Checkpoint
 from twingpt.weights.opening import open_model
 from twingpt.weights.saved import SavedModel
@@ -125,7 +126,9 @@ def pretrain(
     plan: Pretraining, out: Path, placement: Placement = Placement(), stop_at: int | None = None
 ) -> Outcome:
     job, train = plan.job(), plan.config.train
-    runs.require_run_or_empty(out)
+    runs.refuse_early(out, job.identity)
+    if train.tensorboard:
+        require_tensorboard()
     outcome = run_job(job, placement.start(train), out, stop_at)
     if outcome.finished and train.eval_every and not outcome.signal:
         _test(plan, out, placement)

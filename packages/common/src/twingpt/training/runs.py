@@ -1,7 +1,11 @@
 """A run's folder: what it is, where it resumes, and which checkpoints it keeps."""
 
+import errno
+import math
 import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from twingpt.backend import BackendInfo
@@ -10,7 +14,8 @@ from twingpt.console import note, warn
 from twingpt.data.dataset import DataSummary
 from twingpt.errors import UserError
 from twingpt.evals.heldout import HeldOutLoss
-from twingpt.files import LOCK, PARTIAL, remove_folder
+from twingpt.files import LOCK, PARTIAL, locked, remove_folder
+from twingpt.processes import launched_as
 from twingpt.records import NewerFormatError, StoredRecord
 from twingpt.settings import differences
 from twingpt.weights.checkpoint import (
@@ -57,6 +62,32 @@ def require_run_or_empty(out: Path) -> None:
         raise UserError(f"{out} exists and is not a run. Choose another --out, or remove it.")
 
 
+def refuse_early(run: Path, wanted: Checkpoint) -> None:
+    """What can be refused before a framework has been imported and has taken the GPU."""
+    require_run_or_empty(run)
+    if run.is_dir() and launched_as() is None:  # Launched processes would lock each other out.
+        with locked(run):
+            folders = run_checkpoints(run)
+            try:
+                record = read_checkpoint(folders[-1]) if folders else wanted
+            except UserError:
+                return  # Damage is for `settle`.
+            _require_same_run(run, record, wanted)
+
+
+@contextmanager
+def room_needed(run: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UserError(
+            f"{run} could not be written: {error.strerror}. The checkpoints that it has are "
+            "whole. Free some disk space, then run the same command to resume."
+        ) from None
+
+
 def settle(run: Path, wanted: Checkpoint) -> None:
     """Leave the folder with a latest checkpoint that is whole and that `wanted` may continue.
 
@@ -74,6 +105,8 @@ def settle(run: Path, wanted: Checkpoint) -> None:
             damaged[folder] = error
             continue
         _require_same_run(run, record, wanted)
+        for text in _changes(record, wanted).values():
+            note(f"Changed {text}.")
         break
     else:
         if damaged:
@@ -94,16 +127,21 @@ def prune(run: Path, keep: int, best_step: int | None) -> None:
             remove_folder(folder)
 
 
-def _require_same_run(run: Path, old: Checkpoint, new: Checkpoint) -> None:
-    changes = {
+def _changes(old: Checkpoint, new: Checkpoint) -> dict[str, str]:
+    return {
         key: f"{key}: {before} in the run, {after} now"
         for key, (before, after) in differences(old.config, new.config).items()
+        if key != "train.window" or old.config.window != new.config.window
     }
+
+
+def _require_same_run(run: Path, old: Checkpoint, new: Checkpoint) -> None:
+    changes = _changes(old, new)
     refused = [text for key, text in changes.items() if key.startswith(FIXED) and key not in FREE]
     if [data.sha256 for data in old.data] != [data.sha256 for data in new.data]:
         before, after = (" and ".join(map(str, record.data)) for record in (old, new))
         refused.insert(0, f"data: {before} in the run, {after} now")
-    elif old.data_weights != new.data_weights:
+    elif not all(map(math.isclose, old.data_weights, new.data_weights)):
         refused.insert(0, f"--weight: {old.data_weights} in the run, {new.data_weights} now")
     if new.origin is not None and new.origin != old.origin:
         refused.insert(0, "the starting model is not the one that the run started from")
@@ -112,5 +150,3 @@ def _require_same_run(run: Path, old: Checkpoint, new: Checkpoint) -> None:
             f"{run} cannot be resumed with these differences:\n  " + "\n  ".join(refused) + "\n"
             "Undo them, or start a new run with another --out."
         )
-    for text in changes.values():
-        note(f"Changed {text}.")
