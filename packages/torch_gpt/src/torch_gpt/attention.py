@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from torch_gpt.blocked import MAX_TIME, BlockedAttention
 from torch_gpt.layers import Rotation, rotate, unit_rms
 from twingpt.config import ModelConfig
 
@@ -64,6 +65,9 @@ def attend(
     v: Float[Tensor, "batch kv_heads time value_dim"],
     dropout: float,
 ) -> Float[Tensor, "batch heads time value_dim"]:
+    if q.is_cpu and q.requires_grad and not dropout and q.shape[2] <= MAX_TIME:
+        mixed: Tensor = BlockedAttention.apply(q, k, v)
+        return mixed
     groups = q.shape[1] // k.shape[1]
     if groups > 1 and q.is_cuda and q.dtype == torch.float32:
         # CUDA's one fused kernel for fp32 knows no groups, and the fallback holds all scores.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch_gpt.decode import TorchDecoder
 from torch_gpt.device import Runtime, choose_runtime, fetch
 from torch_gpt.loss import token_scores
+from torch_gpt.matmul import reroute
 from torch_gpt.model import GPT
 from torch_gpt.sharding import World, join
 from torch_gpt.step import Accumulator, TorchTrainer
@@ -48,6 +49,7 @@ class TorchBackend:
             n: torch.tensor(array, device=device).contiguous() for n, array in weights.items()
         }
         module.load_state_dict(tensors, assign=True)
+        reroute(module)
         self.world.shard(module, device)
         return TorchModel(module.eval(), self.runtime, self.world)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_gpt.attention import LayerCache
 from torch_gpt.device import Runtime, fetch
+from torch_gpt.loss import head_logits
 from torch_gpt.model import GPT
 from torch_gpt.sharding import World
 from twingpt.backend import Floats, Ids
@@ -37,7 +38,7 @@ class TorchDecoder:
         with self.runtime.inference():
             hidden = self.model.hidden(inputs, self.cache)
             last = hidden[torch.arange(len(tokens)), self.runtime.put(lengths) - 1]
-            return self._fetch(self.model.output_head()(last))
+            return self._fetch(head_logits(self.model.output_head(), last))
 
     def step(self, tokens: Ids, positions: Ids) -> Floats:
         runtime = self.runtime
@@ -57,7 +58,7 @@ class TorchDecoder:
 
 def _step(model: GPT, inputs: Tensor, caches: list[LayerCache], positions: Tensor) -> Tensor:
     hidden = model.hidden(inputs, caches, positions)
-    return model.output_head()(hidden[:, 0])
+    return head_logits(model.output_head(), hidden[:, 0])
 
 
 @cache

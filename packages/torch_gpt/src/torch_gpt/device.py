@@ -47,7 +47,7 @@ class Runtime:
     @property
     def attention(self) -> str:
         if self.device.type != "cuda":
-            return "fused (SDPA)"
+            return "blocked causal" if self.device.type == "cpu" else "fused (SDPA)"
         if self.precision not in HALF or torch.cuda.get_device_capability(self.device) < (8, 0):
             return "memory-efficient (SDPA)"
         return "cuDNN (SDPA)" if self._prefers_cudnn else "flash (SDPA)"

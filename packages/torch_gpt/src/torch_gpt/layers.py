@@ -64,7 +64,10 @@ class Head(NamedTuple):
     cap: float
 
     def __call__(self, hidden: Float[Tensor, "*batch width"]) -> Float[Tensor, "*batch vocab"]:
-        logits = F.linear(hidden, self.weight, self.bias).float()
+        return self.capped(F.linear(hidden, self.weight, self.bias))
+
+    def capped(self, products: Float[Tensor, "*batch vocab"]) -> Float[Tensor, "*batch vocab"]:
+        logits = products.float()
         return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
 
 

@@ -8,14 +8,23 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torch_gpt.layers import Head
+from torch_gpt.matmul import linear, uses_onednn
 from twingpt.backend import IGNORE
 
-# Logits in one chunk. A CPU wants them near its cache; a GPU wants few, large kernels.
-CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
+# Logits in one chunk: enough rows to repay reading the head, and on a GPU few, large kernels.
+CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
+# On a CPU, the passes over them go in pieces that stay in each core's cache.
+CACHED_LOGITS = 2**18
 
 
 def chunk_rows(weight: Tensor) -> int:
-    return max(1, CHUNK_LOGITS.get(weight.device.type, 2**26) // len(weight))
+    rows = max(1, CHUNK_LOGITS.get(weight.device.type, 2**26) // len(weight))
+    return min(rows, 512) if weight.is_cpu else rows
+
+
+def head_logits(head: Head, hidden: Float[Tensor, "rows width"]) -> Float[Tensor, "rows vocab"]:
+    """`head(hidden)`, where no gradient is needed."""
+    return head.capped(linear(hidden, head.weight, head.bias))
 
 
 def token_scores(
@@ -26,11 +35,9 @@ def token_scores(
     """Each target's loss, and whether it was the top token."""
     losses, is_top, rows = [], [], chunk_rows(head.weight)
     for part, wanted in zip(hidden.split(rows), targets.split(rows), strict=True):
-        logits = head(part)
-        top, best = logits.max(-1, keepdim=True)
-        is_top.append(best[:, 0] == wanted)
-        picked = logits.sub_(top).gather(1, wanted[:, None])[:, 0]
-        losses.append(logits.exp_().sum(-1).log() - picked)
+        logits = head_logits(head, part)
+        is_top.append(logits.gather(1, wanted[:, None])[:, 0] == logits.amax(1))
+        losses.append(_replace_with_softmax(logits, wanted[:, None])[:, 0])
     return torch.cat(losses), torch.cat(is_top)
 
 
@@ -53,37 +60,21 @@ class ChunkedLoss(torch.autograd.Function):
         scale: Float[Tensor, ""],
         dtype: torch.dtype,
     ) -> Float[Tensor, ""]:
-        rows = min(chunk_rows(weight), len(hidden))
-        matrix = weight.to(dtype)
-        buffer = matrix.new_empty(rows, len(weight))
-        total = torch.zeros_like(scale)
-        d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight)
+        matrix, rows = weight.to(dtype), chunk_rows(weight)
+        total, d_hidden = torch.zeros_like(scale), torch.empty_like(hidden)
+        # oneDNN would copy the transposed logits, so there the head's gradient is transposed.
+        turned = uses_onednn(matrix)
+        d_weight = weight.new_zeros(weight.T.shape if turned else weight.shape)
         d_bias = None if bias is None else torch.zeros_like(bias)
         for start in range(0, len(hidden), rows):
             part, wanted = hidden[start : start + rows].to(dtype), targets[start : start + rows]
-            logits = torch.mm(part, matrix.T, out=buffer[: len(part)]).float()
-            if bias is not None:
-                logits += bias
-            if cap:
-                slope = 1 - logits.div_(cap).tanh_().square()
-                logits *= cap
-            share = (wanted != IGNORE)[:, None] * scale
-            wanted = wanted.clamp_min(0)[:, None]
-            log_probs = torch.log_softmax(logits, -1, out=logits)
-            total -= (log_probs.gather(1, wanted) * share).sum()
-            # d loss / d logits = softmax - one-hot.
-            d_logits = log_probs.exp_().mul_(share).scatter_add_(1, wanted, -share)
-            if cap:
-                d_logits *= slope
+            logits = linear(part, matrix)
+            total += _replace_with_gradient(logits, bias, cap, wanted, scale)
+            d_hidden[start : start + rows] = linear(logits, matrix.T)
+            d_weight += linear(part.T, logits.T) if turned else logits.T @ part
             if d_bias is not None:
-                d_bias += d_logits.sum(0)
-            d_logits = d_logits.to(dtype)
-            d_hidden[start : start + rows] = d_logits @ matrix
-            if dtype == weight.dtype:
-                d_weight.addmm_(d_logits.T, part)
-            else:
-                d_weight += d_logits.T @ part
-        ctx.gradients = d_hidden, d_weight, d_bias
+                d_bias += logits.sum(0, dtype=d_bias.dtype)
+        ctx.gradients = d_hidden, d_weight.T.contiguous() if turned else d_weight, d_bias
         return total
 
     @staticmethod
@@ -91,6 +82,45 @@ class ChunkedLoss(torch.autograd.Function):
         # Letting go of them allows autograd to keep them as .grad without a copy.
         gradients, ctx.gradients = ctx.gradients, None
         return *gradients, None, None, None, None
+
+
+def _replace_with_gradient(
+    chunk: Float[Tensor, "rows vocab"],
+    bias: Float[Tensor, " vocab"] | None,
+    cap: float,
+    targets: Int[Tensor, " rows"],
+    scale: Float[Tensor, ""],
+) -> Float[Tensor, ""]:
+    """Return the loss, and leave its gradient where the logits were. The work is in fp32."""
+    shares, places = (targets != IGNORE)[:, None] * scale, targets.clamp_min(0)[:, None]
+    rows, losses = _cached_rows(chunk), []
+    for piece, share, place in zip(
+        chunk.split(rows), shares.split(rows), places.split(rows), strict=True
+    ):
+        logits = piece.float()
+        if bias is not None:
+            logits += bias
+        if cap:
+            slope = 1 - logits.div_(cap).tanh_().square()
+            logits *= cap
+        losses.append(_replace_with_softmax(logits, place))
+        # d loss / d logits = softmax - one-hot.
+        logits.mul_(share).scatter_add_(1, place, -share)
+        piece.copy_(logits.mul_(slope) if cap else logits)
+    return (torch.cat(losses) * shares).sum()
+
+
+def _replace_with_softmax(
+    logits: Float[Tensor, "rows vocab"], places: Int[Tensor, "rows 1"]
+) -> Float[Tensor, "rows 1"]:
+    """Return each row's loss, from its top probability: the target's own may underflow."""
+    below_top = logits.amax(1, keepdim=True) - logits.gather(1, places)
+    return below_top - torch.softmax(logits, 1, out=logits).amax(1, keepdim=True).log()
+
+
+def _cached_rows(chunk: Tensor) -> int:
+    cached = CACHED_LOGITS * torch.get_num_threads() if chunk.is_cpu else chunk.numel()
+    return max(torch.get_num_threads(), cached // chunk.shape[1])
 
 
 def fused_loss(
