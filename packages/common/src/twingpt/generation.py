@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt
 
 from twingpt.backend import Floats, Ids, Model
 from twingpt.config import Section
+from twingpt.console import warn
 from twingpt.data.dataset import checked_ids
 from twingpt.data.tokenizer import Tokenizer
 
@@ -98,6 +99,10 @@ def generate(
         else:
             logits = decoder.step(np.array([row[-1] for row in seen], np.int32), lengths - 1)
         for number in sorted(active):
+            if not np.isfinite(logits[number].max()):
+                warn("the logits are not finite, so the text ends here. Try --precision fp32.")
+                active.remove(number)
+                continue
             token = choose(logits[number, :vocab_size], sampling, generators[number])
             if token != stop:
                 rows[number].append(token)
@@ -139,7 +144,10 @@ def _padded(rows: Sequence[Sequence[int]], context: int) -> Ids:
 class _TextStream:
     def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
         # Some tokenizers drop the space that opens a text, so decode behind the prompt's end.
-        self.tokenizer, self.lead, self.shown = tokenizer, prompt[-8:], 0
+        # That must start at a whole character: one stray byte spoils all the bytes after it.
+        ends = (prompt[-length:] for length in range(8, 12))
+        self.lead = next((end for end in ends if "\ufffd" not in tokenizer.decode(end)), prompt)
+        self.tokenizer, self.shown = tokenizer, 0
         self.ids: list[int] = []
 
     def decode(self, ids: list[int]) -> str:

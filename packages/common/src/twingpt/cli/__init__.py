@@ -6,11 +6,15 @@ from typing import Annotated
 import typer
 
 from twingpt import processes
+from twingpt.cli.check import check
 from twingpt.cli.convert import convert
+from twingpt.cli.eval import eval
 from twingpt.cli.generate import generate
+from twingpt.cli.harness import harness
 from twingpt.cli.ift import ift
 from twingpt.cli.judge import judge
 from twingpt.cli.loss import loss
+from twingpt.cli.parity import parity
 from twingpt.cli.prepare import prepare
 from twingpt.cli.report import report
 from twingpt.cli.train import train
@@ -23,8 +27,12 @@ COMMANDS = [
     loss,
     generate,
     convert,
+    check,
+    parity,
     ift,
     judge,
+    harness,
+    eval,
     report,
 ]
 

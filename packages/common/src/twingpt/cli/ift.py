@@ -54,7 +54,7 @@ def ift(
     try:
         tuning = tune(saved, data, out, settings, Placement(backend, device, devices))
     except Interrupted as stop:
-        return options.exit_if_signalled(stop.signal)
+        options.exit_if_signalled(stop.signal)
     losses = ", ".join(
         "not finite" if loss is None else f"{loss:.4f}" for loss in tuning.val_losses
     )

@@ -12,7 +12,7 @@ def report(
     folders: Annotated[
         list[Path],
         typer.Argument(
-            metavar="DIR...", help="Runs, results of `eval`, or folders that hold either."
+            metavar="DIR...", help="What `train`, `eval` or `judge` wrote, or a folder of those."
         ),
     ],
     out: Annotated[

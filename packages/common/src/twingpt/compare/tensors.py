@@ -12,6 +12,7 @@ from twingpt.parameters import Tensors, parameters
 TOLERANCE = 1e-4
 # A key bias's true gradient is zero, so what is left of it is rounding, which never agrees.
 FLOOR = 1e-2
+FOLDED_SIZE = 2**16
 
 
 def enlarged_weights(config: ModelConfig, seed: int = 0) -> Tensors:
@@ -30,6 +31,8 @@ def enlarged_weights(config: ModelConfig, seed: int = 0) -> Tensors:
             values *= 0.05
         else:
             sharper = 1.3 if parameter.name.split(".")[-2] in ("query", "key") else 1.0
+            if parameter.kind == "residual_matrix" and config.shortcuts and not config.block_norms:
+                sharper = 1 / config.layers  # Nothing else keeps the stream from growing.
             values *= sharper / math.sqrt(parameter.fan_in)
         weights[parameter.name] = values
     return weights
@@ -50,6 +53,21 @@ def relative_errors(
     total = math.hypot(*map(norm, reference.values()))
     floor = FLOOR * total / math.sqrt(len(reference))
     return {name: relative_error(found[name], tensor, floor) for name, tensor in reference.items()}
+
+
+def folded(tensor: NDArray[np.float32]) -> NDArray[np.float32]:
+    """At most FOLDED_SIZE numbers that stand in for a tensor, so that no second copy is kept.
+
+    Every entry is added to one of them, with a random sign that depends only on its place. That
+    is linear, and keeps a norm to about 1%: so it keeps the norm of a difference too.
+    """
+    if tensor.size <= FOLDED_SIZE:
+        return tensor
+    rng, flat, sums = np.random.default_rng(0), tensor.ravel(), np.zeros(FOLDED_SIZE)
+    for start in range(0, len(flat), FOLDED_SIZE):
+        part = flat[start : start + FOLDED_SIZE]
+        sums[: len(part)] += part * (1 - 2 * rng.integers(2, size=len(part), dtype=bool).view("i1"))
+    return sums.astype(np.float32)
 
 
 def norm(tensor: NDArray[np.float32]) -> float:

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from twingpt.report.figures import GREY, colour, figure, label, line_style
+from twingpt.report.figures import GREY, colour, figure, label, line_style, ring_style
 
 POINTS = 100
 """A curve of any length is drawn as the mean, minimum and maximum of this many periods."""
@@ -50,10 +49,12 @@ def _draw_loss(panel: Axes, curves: Sequence[Curve], bigram: float | None) -> No
     axis = _draw_banded(panel, curves, "loss")
     for index, curve in enumerate(curves):
         validated = curve.metrics.dropna(subset="val_loss")
-        # Each ring is smaller than the one before, so that equal losses all show.
-        panel.plot(validated[axis], validated["val_loss"], **_ring(colour(index), 9 - 4 * index))
+        # The first run's rings are larger, so that equal losses both show.
+        panel.plot(
+            validated[axis], validated["val_loss"], **ring_style(colour(index), 5 if index else 9)
+        )
     if any(curve.metrics["val_loss"].notna().any() for curve in curves):
-        panel.plot([], [], label="validation", **_ring(GREY, 6))
+        panel.plot([], [], label="validation", **ring_style(GREY, 6))
     if bigram is not None:
         panel.axhline(bigram, color=GREY, linewidth=1, linestyle=":", label="bigram count, test")
     panel.set_ylabel("Loss, nats a token")
@@ -120,14 +121,3 @@ def _horizontal(panel: Axes, curves: Sequence[Curve]) -> str:
     panel.set_xlabel("Tokens")
     panel.xaxis.set_major_formatter(EngFormatter(sep=""))
     return "tokens"
-
-
-def _ring(edge: str, size: float) -> dict[str, Any]:
-    return {
-        "linestyle": "",
-        "marker": "o",
-        "markersize": max(size, 4),
-        "markerfacecolor": "white",
-        "markeredgecolor": edge,
-        "markeredgewidth": 1.3,
-    }

@@ -37,6 +37,17 @@ def line_style(index: int) -> dict[str, Any]:
     }
 
 
+def ring_style(edge: str, size: float) -> dict[str, Any]:
+    return {
+        "linestyle": "",
+        "marker": "o",
+        "markersize": size,
+        "markerfacecolor": "white",
+        "markeredgecolor": edge,
+        "markeredgewidth": 1.3,
+    }
+
+
 def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 

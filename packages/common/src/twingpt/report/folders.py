@@ -1,4 +1,4 @@
-"""DIR..., as `report` takes them: runs, results of `eval`, or folders that hold either."""
+"""DIR..., as `report` takes them: runs, results, judgings, or folders that hold them."""
 
 import os
 from collections.abc import Sequence
@@ -6,11 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from twingpt.errors import UserError
+from twingpt.evals.judging.results import JUDGING_FILE
+from twingpt.evals.suite.results import RESULTS_FILE
 from twingpt.report.document import Section, write_report
+from twingpt.report.results import judging_section, results_section
 from twingpt.report.runs import LoggedRun, run_sections, write_run_charts
 from twingpt.training.runs import RUN_FILE
 
 REPORT_FOLDER = "report"
+MARKS = (RUN_FILE, RESULTS_FILE, JUDGING_FILE)
+FIX = "Give a folder that `train`, `eval` or `judge` wrote."
 
 
 @dataclass(frozen=True)
@@ -22,8 +27,15 @@ class Report:
 def make_report(folders: Sequence[Path], out: Path | None = None) -> Report:
     """With `out`, nothing else is written. Without, each run gets its own charts too."""
     found = _distinct([inner for folder in folders for inner in _reportable(folder)])
-    runs = {folder: LoggedRun.read(name, folder) for name, folder in _named(found).items()}
-    sections = run_sections(list(runs.values()))
+    runs, sections = {}, []
+    for name, folder in _named(found).items():
+        if (folder / RUN_FILE).is_file():
+            runs[folder] = LoggedRun.read(name, folder)
+        elif (folder / RESULTS_FILE).is_file():
+            sections.append(results_section(name, folder))
+        else:
+            sections.append(judging_section(name, folder))
+    sections = run_sections(list(runs.values())) + sections
     if out is None:
         for folder, logged in runs.items():
             write_run_charts(logged, folder)
@@ -32,17 +44,14 @@ def make_report(folders: Sequence[Path], out: Path | None = None) -> Report:
 
 def _reportable(folder: Path) -> list[Path]:
     def is_ours(path: Path) -> bool:
-        return (path / RUN_FILE).is_file()
+        return any((path / name).is_file() for name in MARKS)
 
     if not folder.is_dir():
         problem = "is a file" if folder.exists() else "does not exist"
-        raise UserError(f"{folder} {problem}. Give a folder that `train` or `eval` wrote.")
+        raise UserError(f"{folder} {problem}. {FIX}")
     found = [folder] if is_ours(folder) else sorted(filter(is_ours, folder.iterdir()))
     if not found:
-        raise UserError(
-            f"{folder} has no {RUN_FILE}, nor has any folder in it. Give a "
-            "folder that `train` or `eval` wrote."
-        )
+        raise UserError(f"Neither {folder} nor a folder in it has {' or '.join(MARKS)}. {FIX}")
     return found
 
 

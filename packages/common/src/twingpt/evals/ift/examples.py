@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from pathlib import Path
 
 from twingpt.data.dataset import Split
@@ -67,7 +66,7 @@ class Encoder:
         if self.protocol.whole_text:
             wholes = encode([text + row.output for text, row in zip(texts, rows, strict=True)])
             # A token that spans the boundary goes to the response.
-            prompts = [list(commonprefix(pair)) for pair in zip(prompts, wholes, strict=True)]
+            prompts = [_common_start(*pair) for pair in zip(prompts, wholes, strict=True)]
             responses = [whole[len(own) :] for own, whole in zip(prompts, wholes, strict=True)]
         else:
             # Apart, so that the model is trained on the very tokens that it will be prompted with.
@@ -100,3 +99,8 @@ class Encoder:
         preamble, header = map(len, self.tokenizer.encode_batch([PREAMBLE, RESPONSE_HEADER]))
         rest, tail = prompt[min(preamble, len(prompt) - room) :], min(header * headed, room)
         return rest[: room - tail] + rest[len(rest) - tail :]
+
+
+def _common_start(first: list[int], second: list[int]) -> list[int]:
+    differing = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return first[: next(differing, len(second))]

@@ -9,15 +9,16 @@ import numpy as np
 
 from twingpt.backend import Backend, Batch, Model
 from twingpt.config import Config
-from twingpt.data.batches import epoch_order
+from twingpt.data.batches import shuffled
 from twingpt.data.dataset import DataSummary, Source, Split, checked_ids
-from twingpt.data.ragged import Example, padded_length, ragged_batch, score_examples
-from twingpt.evals.heldout import batch_tokens
+from twingpt.data.ragged import Example, padded_length, ragged_batch
+from twingpt.evals.batched import continue_prompts, score_examples
 from twingpt.evals.ift.examples import Encoder, Splits, data_file, split_rows
 from twingpt.evals.ift.protocols import PROTOCOLS
 from twingpt.evals.ift.settings import IftSettings
-from twingpt.evals.instructions import read_instructions
+from twingpt.evals.instructions import Answer, read_instructions
 from twingpt.files import sha256_file, sha256_text
+from twingpt.generation import Sampling
 from twingpt.training.job import Job
 from twingpt.weights.checkpoint import Checkpoint
 from twingpt.weights.saved import SavedModel
@@ -91,17 +92,35 @@ class Plan:
 
     def batch_at(self, step: int) -> Batch:
         train, (epoch, place) = self.config.train, divmod(step - 1, self.epoch)
-        count, start = len(self.train), place * train.batch_size
-        order = epoch_order(train.seed, epoch, count) if train.shuffle else np.arange(count)
-        chosen = order[start : start + train.batch_size]
+        chosen = list(range(place * train.batch_size, (place + 1) * train.batch_size))
+        if train.shuffle:
+            chosen = [shuffled(row, len(self.train), f"{train.seed} {epoch}") for row in chosen]
         return ragged_batch([self.train[index] for index in chosen], self.config.window)
 
     def validate(self, backend: Backend, model: Model) -> float:
         batches = self.encoder.protocol.val_batches
         size = self.config.train.batch_size if batches else len(self.val)
-        scores = score_examples(model, self.val[: size * (batches or 1)], batch_tokens(backend))
+        scores = score_examples(backend, model, self.val[: size * (batches or 1)])
         groups = [scores[start : start + size] for start in range(0, len(scores), size)]
         return fmean(sum(s.nats for s in group) / sum(s.tokens for s in group) for group in groups)
+
+    def answer(self, backend: Backend, model: Model) -> tuple[list[Answer], int]:
+        """The test rows with greedy answers, and how many of those the model did not end."""
+        tokenizer, most = self.saved.tokenizer, self.settings.max_new_tokens
+        # An answer stops where the context does: beyond it, the model would lose the prompt.
+        room = [min(most, model.config.context + 1 - len(prompt)) for prompt in self.prompts]
+
+        def is_full(row: int, ids: list[int]) -> bool:
+            return len(ids) >= room[row]
+
+        greedy = Sampling(max_new_tokens=most)
+        made = continue_prompts(backend, model, tokenizer, self.prompts, greedy, is_full)
+        texts = (self.encoder.protocol.answer(tokenizer.decode(ids)) for ids in made)
+        answers = [
+            Answer(**row.model_dump(), model_response=text)
+            for row, text in zip(self.rows["test"], texts, strict=True)
+        ]
+        return answers, sum(is_full(row, ids) for row, ids in enumerate(made))
 
     def _summary(self) -> DataSummary:
         """Hashed as the model sees it, so that a resume under another protocol is refused."""

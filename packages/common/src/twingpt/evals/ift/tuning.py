@@ -7,12 +7,11 @@ from pathlib import Path
 from twingpt.backend import Backend, BackendInfo
 from twingpt.console import note, warn
 from twingpt.errors import UserError
-from twingpt.evals.ift.answering import answer_prompts
 from twingpt.evals.ift.examples import shared_prompts
 from twingpt.evals.ift.plan import Plan
 from twingpt.evals.ift.results import ANSWERS_FILE, TUNING_FILE, Tuning
 from twingpt.evals.ift.settings import IftSettings
-from twingpt.evals.instructions import Answer, write_answers
+from twingpt.evals.instructions import write_answers
 from twingpt.files import locked, remove_folder, sha256_file
 from twingpt.settings import differences
 from twingpt.training import runs
@@ -22,7 +21,7 @@ from twingpt.training.metrics import read_metrics
 from twingpt.training.steps import finite_or_none
 from twingpt.version import __version__
 from twingpt.weights import checkpoint
-from twingpt.weights.checkpoint import Checkpoint, Progress
+from twingpt.weights.checkpoint import Progress
 from twingpt.weights.saved import SavedModel
 
 # Pretraining may change these in mid-run. Here the result would not be that of any one setting.
@@ -175,13 +174,9 @@ def _answer(out: Path, plan: Plan, backend: Backend, history: _History) -> None:
         else saved.weights(),
     )
     note(f"Answering {len(plan.prompts):,} rows with the model of epoch {history.epochs}.")
-    made = answer_prompts(backend, model, saved.tokenizer, plan.prompts, settings.max_new_tokens)
+    answers, unfinished = plan.answer(backend, model)
     if not backend.is_leader:
         return
-    answers = [
-        Answer(**row.model_dump(), model_response=plan.encoder.protocol.answer(text))
-        for row, (text, _) in zip(plan.rows["test"], made, strict=True)
-    ]
     write_answers(out / ANSWERS_FILE, answers)
     assert plan.source.sha256 is not None
     Tuning(
@@ -197,7 +192,7 @@ def _answer(out: Path, plan: Plan, backend: Backend, history: _History) -> None:
         shared_prompts=shared_prompts(plan.rows),
         max_epochs=settings.max_epochs,
         max_new_tokens=settings.max_new_tokens,
-        unfinished_answers=sum(not ended for _, ended in made),
+        unfinished_answers=unfinished,
         answers_sha256=sha256_file(out / ANSWERS_FILE),
         config=plan.config,
         backend=backend.info,
@@ -212,7 +207,7 @@ def _go_back(out: Path, plan: Plan, job: Job, tuning: Tuning) -> None:
     if not tuning.epochs and not start.exists():
         loss = tuning.val_losses[0]
         progress = Progress(first_val_loss=loss, best_val_loss=loss, best_step=0)
-        record: Checkpoint = job.identity.model_copy(update={"progress": progress})
+        record = job.identity.model_copy(update={"progress": progress})
         checkpoint.write_checkpoint(start, record, plan.saved.weights(), job.tokenizer)
     for folder in _later_checkpoints(out, tuning.epochs * plan.epoch):
         remove_folder(folder)

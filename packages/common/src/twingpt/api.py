@@ -1,0 +1,181 @@
+"""The Python API. `twingpt` exports these names; the other modules may change between releases."""
+
+import json
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypedDict, Unpack
+
+import numpy as np
+
+from twingpt.backend import Backend, Model
+from twingpt.config import ModelConfig, Precision
+from twingpt.data.tokenizer import Tokenizer
+from twingpt.errors import UserError
+from twingpt.evals.heldout import HeldOutLoss, InMemory, Passage, held_out_loss
+from twingpt.evals.passages import open_passage
+from twingpt.generation import Completion, Sampling, complete
+from twingpt.loader import load_backend
+from twingpt.settings import load_config, validated
+from twingpt.training.job import Placement
+from twingpt.training.pretrain import Pretraining, pretrain
+from twingpt.weights import convert as converting
+from twingpt.weights.checkpoint import Progress
+from twingpt.weights.convert import Conversion
+from twingpt.weights.opening import open_model
+from twingpt.weights.saved import SavedModel
+
+Device = Literal["auto", "cpu", "gpu"]
+Settings = Mapping[str, object]
+"""By dotted key, as `--set` takes them: `{"train.steps": 100}`."""
+
+
+class SamplingOptions(TypedDict, total=False):
+    """As the options of `twingpt generate`. The default is 100 greedy tokens."""
+
+    max_new_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int
+
+
+@dataclass(frozen=True, eq=False)
+class LanguageModel:
+    """A model and its tokenizer, placed in one backend. `load` makes it."""
+
+    config: ModelConfig
+    _saved: SavedModel = field(repr=False)
+    _backend: Backend = field(repr=False)
+    _model: Model = field(repr=False)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._saved.tokenizer
+
+    @property
+    def native(self) -> Any:
+        """A `torch_gpt.GPT` or a `jax_gpt.GPT` with these weights: token ids in, logits out."""
+        return self._model.native
+
+    def generate(
+        self,
+        prompt: str,
+        *,
+        on_text: Callable[[str], object] | None = None,
+        **sampling: Unpack[SamplingOptions],
+    ) -> Completion:
+        """Continue a prompt. `on_text` gets the text as it comes, in whole characters."""
+
+        def show(_row: int, text: str) -> None:
+            if on_text:
+                on_text(text)
+
+        chosen = validated(Sampling, sampling)
+        return complete(self._model, self.tokenizer, [prompt], chosen, on_text and show)[0]
+
+    def generate_batch(
+        self, prompts: Sequence[str], **sampling: Unpack[SamplingOptions]
+    ) -> list[Completion]:
+        """Each prompt gives what it gives alone."""
+        if isinstance(prompts, str):
+            raise UserError("generate_batch takes a list of prompts; for one, call generate.")
+        return complete(self._model, self.tokenizer, prompts, validated(Sampling, sampling))
+
+    def score(self, text: str, *, window: int | None = None) -> HeldOutLoss:
+        """The loss on every token of `text` but the first."""
+        ids = np.array(self.tokenizer.encode(text), np.int64)
+        return self._score(Passage.of("The text", InMemory(ids)), window)
+
+    def score_data(
+        self,
+        data: str | Path,
+        *,
+        split: Literal["train", "val", "test"] | None = None,
+        window: int | None = None,
+        max_tokens: int | None = None,
+    ) -> HeldOutLoss:
+        """As `twingpt loss`: on prepared data, a text file or a token file."""
+        _require_positive("max_tokens", max_tokens)
+        passage = open_passage(Path(data), self.tokenizer, split=split, limit=max_tokens)
+        return self._score(passage, window)
+
+    def _score(self, passage: Passage, window: int | None) -> HeldOutLoss:
+        _require_positive("window", window)
+        return held_out_loss(self._backend, self._model, self.tokenizer, passage, window)
+
+
+def load(
+    model: str | Path,
+    *,
+    backend: str | None = None,
+    device: Device = "auto",
+    precision: Precision = "fp32",
+    tokenizer: str | Path | None = None,
+    config: str | Path | None = None,
+) -> LanguageModel:
+    """Open a run, a checkpoint, a converted or Hugging Face folder, or a hub name.
+
+    `tokenizer` and `config` serve a model that comes without its own.
+    """
+    saved = open_model(model, tokenizer, Path(config) if config else None)
+    started = load_backend(backend, device=device, precision=precision)
+    return LanguageModel(saved.config, saved, started, started.model(saved.config, saved.weights()))
+
+
+def convert(
+    model: str | Path,
+    to: Literal["checkpoint", "torch", "jax", "hf", "raschka"],
+    out: str | Path,
+    *,
+    approximate: bool = False,
+    overwrite: bool = False,
+    backend: str | None = None,
+    tokenizer: str | Path | None = None,
+    config: str | Path | None = None,
+) -> Conversion:
+    """As `twingpt convert`: write the model in another layout, and compare its logits."""
+    saved = open_model(model, tokenizer, Path(config) if config else None)
+    return converting.convert(
+        saved, to, Path(out), approximate=approximate, overwrite=overwrite, backend=backend
+    )
+
+
+def train(
+    config: str | Path,
+    data: str | Path,
+    out: str | Path,
+    settings: Settings = {},
+    *,
+    backend: str | None = None,
+    device: Device = "auto",
+    start: str | Path | None = None,
+    stop_at: int | None = None,
+) -> Progress:
+    """As `twingpt train`, on one device. Called again, it resumes, in either backend."""
+    _require_positive("stop_at", stop_at)
+    saved = None if start is None else open_model(start)
+    plan = Pretraining.of(config, [data], _overrides(settings), start=saved)
+    outcome = pretrain(plan, Path(out), Placement(backend, device), stop_at)
+    if outcome.signal is not None:  # The run is saved. Ctrl-C must also end the caller's loop.
+        signal.raise_signal(outcome.signal)
+    return outcome.progress
+
+
+def model_config(config: str | Path, **changes: object) -> ModelConfig:
+    """A preset's or a TOML file's model, as `torch_gpt.GPT` and `jax_gpt.GPT` take it."""
+    return load_config(config, _overrides({f"model.{k}": v for k, v in changes.items()})).model
+
+
+def _overrides(settings: Settings) -> list[str]:
+    # JSON's numbers, booleans, strings and lists are TOML's too.
+    return [
+        f"{key}={json.dumps(np.asarray(value).tolist(), ensure_ascii=False)}"
+        for key, value in settings.items()
+    ]
+
+
+def _require_positive(name: str, value: int | None) -> None:
+    if value is not None and value < 1:
+        raise UserError(f"{name}={value} is not allowed: give at least 1, or leave it out.")

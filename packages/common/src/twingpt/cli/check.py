@@ -1,0 +1,35 @@
+"""twingpt check"""
+
+from typing import Annotated
+
+import typer
+
+from twingpt.cli import options
+
+
+def check(
+    config: options.ConfigArgument,
+    backend: Annotated[
+        str | None, typer.Option(help="torch or jax. Default: both, one after the other.")
+    ] = None,
+    overrides: options.SetOption = None,
+    device: options.DeviceOption = "auto",
+    python: options.PythonOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Prove a config's model right: its count, logits, first loss, gradients and learning."""
+    from twingpt.compare.check import check as run_checks
+    from twingpt.compare.probing import VOCAB_SIZE
+    from twingpt.loader import BACKENDS
+    from twingpt.settings import load_config
+    from twingpt.workers import interpreters
+
+    verdict = run_checks(
+        load_config(config, overrides or (), vocab_size=VOCAB_SIZE),
+        list(BACKENDS) if backend is None else [backend],
+        device=device,
+        pythons=interpreters(python),
+    )
+    options.show(as_json, verdict.model_dump(), str(verdict))
+    if not verdict.passed:
+        raise typer.Exit(1)

@@ -1,0 +1,71 @@
+"""twingpt eval"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from twingpt.cli import options
+
+
+def eval(
+    suite: Annotated[
+        str, typer.Argument(metavar="SUITE", help="offline, small, published, or a TOML file.")
+    ],
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[MODEL]...", help="Your own models, added to the suite's."),
+    ] = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            help="Held-out text: prepared data, a text file or a token file. "
+            "Default: the suite's, or else the embedded corpus."
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder to write. Default: runs/eval-SUITE.")
+    ] = None,
+    overrides: options.SetOption = None,
+    backend: Annotated[
+        str | None, typer.Option(help="torch or jax. Default: the one that trained each model.")
+    ] = None,
+    python: options.PythonOption = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="For the models that come with none.")
+    ] = None,
+    device: options.DeviceOption = "auto",
+    as_json: options.JsonOption = False,
+) -> None:
+    """Compare models by test loss and by instruction tuning, and say which differences are real.
+
+    Run again, it does only what is missing or changed. It goes on past a model that fails.
+    """
+    from twingpt.errors import UserError
+    from twingpt.evals.ift import Interrupted
+    from twingpt.evals.suite.running import Where, run_suite
+    from twingpt.evals.suite.settings import load_suite
+    from twingpt.report.document import as_data, terminal_text
+    from twingpt.report.folders import make_report
+    from twingpt.workers import interpreters
+
+    loaded, name = load_suite(suite, models or (), data, overrides or ()), Path(suite).stem
+    out = out or Path("runs", f"eval-{name}")
+    where = Where(backend, device, interpreters(python), tokenizer)
+    try:
+        results = run_suite(name, loaded, out, where)
+    except Interrupted as stop:
+        return options.exit_if_signalled(stop.signal)
+    made = make_report([out])
+    options.show(
+        as_json,
+        {
+            "sections": as_data(made.sections),
+            "files": list(map(str, made.files)),
+            "failures": [failure.model_dump() for failure in results.failures],
+        },
+        f"\n{terminal_text(made.sections)}\n\nThe page, with charts: {made.files[0]}",
+    )
+    if results.failures:
+        failed = ", ".join(failure.what for failure in results.failures)
+        raise UserError(f"These failed: {failed}. Mend them and run again; the rest is kept.")

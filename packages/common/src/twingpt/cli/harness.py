@@ -1,0 +1,51 @@
+"""twingpt harness"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from twingpt.cli import options
+
+
+def harness(
+    model: options.ModelArgument,
+    tasks: Annotated[
+        list[str], typer.Option(help="Task names, patterns or YAML files, parted by commas.")
+    ],
+    backend: options.BackendOption = None,
+    data: Annotated[
+        Path | None, typer.Option(help="Run the one task on this file's documents, not its own.")
+    ] = None,
+    include_path: Annotated[
+        Path | None,
+        typer.Option(exists=True, file_okay=False, help="A folder of further tasks' YAML files."),
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="Only this many documents of each task.")
+    ] = None,
+    num_fewshot: Annotated[
+        int | None, typer.Option(min=0, help="Examples in each prompt. Default: the task's.")
+    ] = None,
+    precision: options.PrecisionOption = "fp32",
+    tokenizer: options.TokenizerOption = None,
+    config: options.ModelConfigOption = None,
+    device: options.DeviceOption = "auto",
+    devices: options.DevicesOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Run tasks of EleutherAI's lm-evaluation-harness on a model."""
+    from twingpt.errors import needs_extra
+    from twingpt.loader import backend_name, load_backend
+    from twingpt.weights.opening import open_model
+
+    name, saved = backend_name(backend), open_model(model, tokenizer, config)
+    saved.tokenizer.require_end_of_text()
+    with needs_extra("harness", "twingpt harness"):
+        from twingpt.outside.harness_tasks import load_tasks, run_tasks
+
+    names = [task.strip() for given in tasks for task in given.split(",") if task.strip()]
+    loaded = load_tasks(names, include_path, data, num_fewshot)
+    started = load_backend(name, device=device, devices=devices, precision=precision)
+    results = run_tasks(saved, started, loaded, limit)
+    options.show(as_json, results.model_dump(mode="json"), str(results))

@@ -1,0 +1,33 @@
+"""twingpt parity"""
+
+from typing import Annotated
+
+import typer
+
+from twingpt.cli import options
+
+
+def parity(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="CONFIG_OR_MODEL",
+            help="A preset's name or a .toml file; or a run, a model's folder or a hub name.",
+        ),
+    ],
+    overrides: options.SetOption = None,
+    config: options.ModelConfigOption = None,
+    device: options.DeviceOption = "auto",
+    python: options.PythonOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Compare the backends layer by layer, and name the first place where they part."""
+    from twingpt.compare.parity import Subject
+    from twingpt.compare.parity import parity as compare
+    from twingpt.workers import interpreters
+
+    subject = Subject.of(source, overrides or (), config)
+    verdict = compare(subject, device=device, pythons=interpreters(python))
+    options.show(as_json, verdict.model_dump(), str(verdict))
+    if not verdict.passed:
+        raise typer.Exit(1)

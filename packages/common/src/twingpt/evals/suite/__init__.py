@@ -1,0 +1,1 @@
+"""Suites: several models, through the same held-out text, instruction tuning and judging."""

@@ -1,0 +1,72 @@
+"""results.json: scores, and the hashes of what was scored. It holds no text, so it can be shared."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twingpt.backend import BackendInfo
+from twingpt.evals.ift import Tuning
+from twingpt.evals.judging import Judging
+from twingpt.records import Record, StoredRecord
+
+RESULTS_FILE = "results.json"
+JUDGING_FOLDER = "judging"
+
+
+class TextSummary(Record):
+    source: str
+    sha256: str
+    """Of the slice that was scored."""
+    block_bytes: list[int]
+
+
+class BlockLosses(StoredRecord):
+    """One model's loss on each block of a text."""
+
+    text_sha256: str
+    nats: list[float]
+    tokens: list[int]
+    window: int
+    lossless: bool
+    """Whether the model's tokenizer gives the text back."""
+    backend: BackendInfo
+    twingpt: str
+
+    @property
+    def bits(self) -> NDArray[np.float64]:
+        return np.array(self.nats) / math.log(2)
+
+
+class ModelSummary(Record):
+    source: str
+    sha256: str
+    """Of the files that hold the weights."""
+    parameters: int
+    tokenizer_sha256: str
+    """Equal where ids mean the same."""
+    backend: str
+    """The one that ran the evals."""
+
+
+class ModelResult(Record):
+    name: str
+    model: ModelSummary | None = None
+    """None where it could not be opened."""
+    loss: BlockLosses | None = None
+    ift: Tuning | None = None
+
+
+class Failure(Record):
+    what: str
+    error: str
+
+
+class Results(StoredRecord):
+    suite: str
+    description: str
+    precision: str
+    text: TextSummary | None
+    models: list[ModelResult]
+    judging: Judging | None
+    failures: list[Failure]

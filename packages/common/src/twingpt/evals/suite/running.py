@@ -1,0 +1,258 @@
+"""Run a suite: each model in a process of its own, then one judging of all their answers.
+
+Every piece of work is stored under a hash of all that decides its outcome. So a second run does
+only what is missing or changed, and can never pass off an old result as a new one.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from twingpt.backend import BackendOptions
+from twingpt.console import note, warn
+from twingpt.data.prepare import prepare
+from twingpt.errors import UserError
+from twingpt.evals.heldout import checked_window
+from twingpt.evals.ift import ANSWERS_FILE, TUNING_FILE, Interrupted, Tuning
+from twingpt.evals.ift.examples import data_file
+from twingpt.evals.instructions import read_answers, read_instructions
+from twingpt.evals.judging import Judging, judge_answers, read_judged_rows
+from twingpt.evals.judging.endpoint import Endpoint
+from twingpt.evals.judging.results import JUDGING_FILE
+from twingpt.evals.suite import tasks
+from twingpt.evals.suite.results import (
+    JUDGING_FOLDER,
+    RESULTS_FILE,
+    BlockLosses,
+    Failure,
+    ModelResult,
+    ModelSummary,
+    Results,
+)
+from twingpt.evals.suite.settings import ModelEntry, Suite
+from twingpt.evals.suite.slices import HeldOutText, open_text
+from twingpt.files import locked, refuse_occupied, sha256_file, sha256_text
+from twingpt.loader import backend_name
+from twingpt.parameters import count
+from twingpt.records import StoredRecord
+from twingpt.settings import validated
+from twingpt.training.job import Placement
+from twingpt.weights.checkpoint import read_checkpoint
+from twingpt.weights.opening import open_model
+from twingpt.weights.saved import SavedModel
+from twingpt.workers import Worker
+
+WORK_FOLDER = "eval-work"
+
+
+@dataclass(frozen=True)
+class Where:
+    """What the command line adds to a suite."""
+
+    backend: str | None = None
+    device: str = "auto"
+    pythons: Mapping[str, str] = field(default_factory=dict)
+    tokenizer: str | None = None
+    """For the models that come with none."""
+
+
+class _Judged(StoredRecord):
+    """Which answers and settings the stored judging is of."""
+
+    key: str
+    id: str
+
+
+def run_suite(name: str, suite: Suite, out: Path, where: Where = Where()) -> Results:
+    """A mistake that concerns all models raises. One that concerns one is in `failures`."""
+    backend_name(where.backend)
+    validated(BackendOptions, {"device": where.device})
+    if not (out / WORK_FOLDER).is_dir() and not (out / RESULTS_FILE).is_file():
+        refuse_occupied(out)
+    instructions = _instructions(suite) if "ift" in suite.evals else None
+    scores_text, data = "loss" in suite.evals, suite.loss.data
+    text = open_text(data, suite.loss) if scores_text and data else None
+    with locked(out):
+        (out / WORK_FOLDER).mkdir(exist_ok=True)
+        if scores_text and text is None:
+            text = open_text(prepare([], out / WORK_FOLDER / "corpus").path, suite.loss)
+        run = _SuiteRun(suite, out, where, text, instructions)
+        models = [run.evaluate(*named) for named in suite.named_models().items()]
+        judging = None
+        if run.answers:
+            with run.surviving("The judge"):
+                judging = run.judge()
+        results = Results(
+            suite=name,
+            description=suite.description,
+            precision=suite.precision,
+            text=text.summary if text else None,
+            models=models,
+            judging=judging,
+            failures=run.failures,
+        )
+        results.write(out / RESULTS_FILE)
+    return results
+
+
+def _instructions(suite: Suite) -> Path:
+    try:
+        file = data_file(suite.ift.data)
+    except UserError as error:
+        raise UserError(str(error).replace("--data ", "--set ift.data=")) from None
+    read_instructions(file, suite.ift.encoding)
+    if suite.judge.judge == "llm":
+        try:
+            Endpoint(suite.judge)
+        except UserError as error:  # Not yet fatal: the verdicts may all be stored.
+            warn(f"The models will be tuned, but judging may fail. {_in_suite_terms(error)}")
+    return file
+
+
+def _in_suite_terms(error: Exception) -> str:
+    text = str(error).replace("--judge ", "--set judge.judge=")
+    return text.replace("--base-url", "--set judge.base_url=URL")
+
+
+@dataclass
+class _SuiteRun:
+    suite: Suite
+    out: Path
+    where: Where
+    text: HeldOutText | None
+    instructions: Path | None
+    answers: dict[str, Path] = field(default_factory=dict)
+    failures: list[Failure] = field(default_factory=list)
+
+    @contextmanager
+    def surviving(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (UserError, OSError, RuntimeError) as error:
+            warn(f"{what} failed: {_in_suite_terms(error)}")
+            # A worker's unforeseen error comes with its traceback, which was just shown.
+            lines = _in_suite_terms(error).strip().splitlines()
+            brief = lines[-1:] if isinstance(error, RuntimeError) else lines
+            self.failures.append(Failure(what=what, error=" ".join(brief)))
+
+    def evaluate(self, name: str, entry: ModelEntry) -> ModelResult:
+        note(f"\n{name}")
+        model = loss = tuning = None
+        with self.surviving(name):
+            saved, subject = self._open(entry)
+            backend = backend_name(subject.placement.backend)
+            model = ModelSummary(
+                source=entry.source,
+                sha256=saved.sha256,
+                parameters=count(saved.config),
+                tokenizer_sha256=saved.tokenizer.fingerprint,
+                backend=backend,
+            )
+            identity = _identity(saved, backend, self.suite.precision)
+            with ExitStack() as stack:
+                # Started only if there is work, and ended before the next model needs the memory.
+                worker = cache(lambda: stack.enter_context(Worker(self.where.pythons.get(backend))))
+                if self.text:
+                    with self.surviving(f"{name} (test loss)"):
+                        loss = self._loss(self.text, saved, subject, identity, worker)
+                if self.instructions:
+                    with self.surviving(f"{name} (IFT)"):
+                        tuning = self._tune(name, self.instructions, subject, identity, worker)
+        return ModelResult(name=name, model=model, loss=loss, ift=tuning)
+
+    def judge(self) -> Judging:
+        folder, marker = self.out / JUDGING_FOLDER, self.out / WORK_FOLDER / "judged.json"
+        hashes = [(name, sha256_file(file)) for name, file in self.answers.items()]
+        key = _key(hashes, self.suite.judge.model_dump())
+        with suppress(UserError, FileNotFoundError):
+            judging = Judging.read(folder / JUDGING_FILE)
+            stored = _Judged(key=key, id=read_judged_rows(folder).id)
+            if _Judged.read(marker) == stored and not judging.models[0].unscored:
+                note("\nThe answers are judged already.")
+                return judging
+        note(f"\nJudging the answers of {', '.join(self.answers)}.")
+        answers = {name: read_answers(file) for name, file in self.answers.items()}
+        judging = judge_answers(answers, self.suite.judge, folder)
+        _Judged(key=key, id=judging.id).write(marker)
+        return judging
+
+    def _open(self, entry: ModelEntry) -> tuple[SavedModel, tasks.Subject]:
+        tokenizer, backend = entry.tokenizer, entry.backend or self.where.backend
+        saved, pinned = open_model(entry.source, tokenizer, entry.config), entry.source
+        if saved.known_tokenizer is None and (tokenizer := self.where.tokenizer):
+            saved = open_model(entry.source, tokenizer, entry.config)
+        if saved.layout == "checkpoint":
+            pinned = str(saved.files[0].parent)
+            segments = read_checkpoint(Path(pinned)).progress.segments
+            backend = backend or (segments[-1].backend.name if segments else None)
+        placement = Placement(backend_name(backend), self.where.device)
+        return saved, tasks.Subject(entry.source, pinned, tokenizer, entry.config, placement)
+
+    def _loss(
+        self,
+        text: HeldOutText,
+        saved: SavedModel,
+        subject: tasks.Subject,
+        identity: str,
+        worker: Callable[[], Worker],
+    ) -> BlockLosses:
+        window = checked_window(self.suite.loss.window, saved.config.context)
+        key = _key(identity, text.summary.sha256, text.summary.block_bytes, window)
+        file = self.out / WORK_FOLDER / f"loss-{key}.json"
+        with suppress(UserError, FileNotFoundError):
+            stored = BlockLosses.read(file)
+            note("Its test loss is unchanged.")
+            return stored
+        encoded, precision = text.encoded(saved.tokenizer), self.suite.precision
+        loss = worker().call(
+            tasks.score_blocks, subject, encoded, text.summary.sha256, window, precision
+        )
+        loss.write(file)
+        return loss
+
+    def _tune(
+        self,
+        name: str,
+        data: Path,
+        subject: tasks.Subject,
+        identity: str,
+        worker: Callable[[], Worker],
+    ) -> Tuning:
+        settings = self.suite.tuning
+        # Longer answers need no new tuning.
+        key = _key(identity, sha256_file(data), settings.model_dump(exclude={"max_new_tokens"}))
+        folder = self.out / WORK_FOLDER / f"ift-{key}"
+        tuning = _answered(folder, settings.max_new_tokens)
+        if tuning:
+            note("Its tuning and answers are unchanged.")
+        else:
+            outcome = worker().call(tasks.tune_and_answer, subject, data, folder, settings)
+            if isinstance(outcome, Interrupted):
+                raise outcome
+            tuning = outcome
+        self.answers[name] = folder / ANSWERS_FILE
+        return tuning
+
+
+def _answered(folder: Path, max_new_tokens: int) -> Tuning | None:
+    with suppress(UserError, FileNotFoundError):
+        tuning = Tuning.read(folder / TUNING_FILE)
+        wanted = (max_new_tokens, sha256_file(folder / ANSWERS_FILE))
+        return tuning if (tuning.max_new_tokens, tuning.answers_sha256) == wanted else None
+    return None
+
+
+def _identity(saved: SavedModel, backend: str, precision: str) -> str:
+    """By content, so that a model may be moved or renamed."""
+    tokenizer = saved.tokenizer
+    config = saved.config.model_dump(exclude_defaults=True)
+    return _key(
+        saved.sha256, config, tokenizer.inner.to_str(), tokenizer.end_of_text, backend, precision
+    )
+
+
+def _key(*parts: object) -> str:
+    return sha256_text(json.dumps(parts, sort_keys=True))[:16]

@@ -1,0 +1,156 @@
+"""A suite's held-out text: fixed in bytes and cut into blocks before any model sees it.
+
+Each token's loss goes to the block in which the token starts. Models with different tokenizers
+then have totals for the same blocks, which can be subtracted pair by pair.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twingpt.data.dataset import Tokens, open_dataset
+from twingpt.data.sources import read_documents
+from twingpt.data.token_files import token_shard
+from twingpt.data.tokenizer import Tokenizer
+from twingpt.errors import UserError
+from twingpt.evals.heldout import Counts, InMemory, Passage, equal_blocks, text_bytes
+from twingpt.evals.passages import decoded_documents, held_out_split, require_data, split_documents
+from twingpt.evals.suite.results import TextSummary
+from twingpt.evals.suite.settings import LossSettings, TokenFileSettings
+
+MIN_BYTES = 256
+
+
+@dataclass(frozen=True)
+class Encoded:
+    passage: Passage
+    tokens: Counts
+    """How many of the predicted tokens start in each block."""
+    lossless: bool = True
+    """False where the tokenizer drops or blurs some of the text, which makes it cheaper."""
+
+
+@dataclass(frozen=True)
+class HeldOutText:
+    summary: TextSummary
+    documents: Callable[[], Iterable[str]]
+    ready: tuple[str, Encoded] | None = None
+    """A token file's own tokens, with their tokenizer's fingerprint."""
+
+    def encoded(self, tokenizer: Tokenizer) -> Encoded:
+        """As `twingpt loss` reads it: nothing before the text, a separator between documents."""
+        if self.ready and self.ready[0] == tokenizer.fingerprint:
+            return self.ready[1]
+        ids: list[NDArray[np.int64]] = []
+        starts: list[NDArray[np.int64]] = []
+        done, lossless = 0, True
+        for document in self.documents():
+            if ids:
+                ids.append(np.array([tokenizer.require_end_of_text()]))
+                starts.append(np.array([done]))
+            own, places = _tokens_and_starts(document, tokenizer)
+            ids.append(own)
+            starts.append(places + done)
+            done += len(document.encode())
+            lossless = lossless and tokenizer.decode(own) == document
+        passage = Passage.of(self.summary.source, InMemory(np.concatenate(ids)))
+        tokens = _credited(np.concatenate(starts)[1:], self.summary.block_bytes)
+        return Encoded(passage, tokens, lossless)
+
+
+def open_text(path: Path, settings: LossSettings) -> HeldOutText:
+    """From prepared data, a text file or a token file."""
+    require_data(path, settings.split)
+    if shard := token_shard(path):
+        return _from_tokens(path, Tokens([shard]), settings.token_file)
+    if path.is_dir():
+        data = open_dataset(path)
+        tokens = held_out_split(data, settings.split)
+        split = next(name for name, own in data.splits.items() if own is tokens)
+        first, *more = (source.name for source in data.manifest.sources)
+        name = f"the {split} split of {first}" + (f" and {len(more):,} more" if more else "")
+        documents = split_documents(data, tokens)
+    else:
+        name = path.name
+        documents = read_documents(path, text_field=settings.text_field, encoding=settings.encoding)
+    kept = list(_first_bytes(documents, settings.max_bytes))
+    # No UTF-8 text holds the byte 0xFF, so it marks where documents end.
+    sha256 = hashlib.sha256(b"\xff".join(document.encode() for document in kept)).hexdigest()
+    size = sum(len(document.encode()) for document in kept)
+    return HeldOutText(_summary(name, sha256, size), partial(iter, kept))
+
+
+def _from_tokens(path: Path, tokens: Tokens, settings: TokenFileSettings | None) -> HeldOutText:
+    if settings is None:
+        raise UserError(
+            f"{path} holds tokens, but the suite does not say whose. Add, for example, "
+            "--set loss.token_file.tokenizer=openai-community/gpt2."
+        )
+    if settings.offset + 1 >= len(tokens):
+        raise UserError(
+            f"{path} has {len(tokens):,} tokens, so none to predict after "
+            f"loss.token_file.offset={settings.offset}. Give the file that the suite is meant "
+            "for, or lower the offset."
+        )
+    tokenizer = Tokenizer.load(settings.tokenizer)
+    passage = Passage.of(str(path), tokens, settings.offset, settings.max_tokens)
+
+    def parts() -> Iterator[NDArray[np.int64]]:
+        return chain([tokens.read(passage.offset, passage.offset + 1)], passage.targets())
+
+    digest, lengths = hashlib.sha256(tokenizer.fingerprint.encode()), []
+    for ids in parts():
+        if ids.max() >= tokenizer.vocab_size:
+            raise UserError(
+                f"{path} holds the token id {ids.max():,}, but {settings.tokenizer} ends at "
+                f"{tokenizer.vocab_size - 1:,}. Name the file's own in loss.token_file.tokenizer."
+            )
+        digest.update(ids.astype("<u4").tobytes())
+        lengths.append(text_bytes(ids, tokenizer))
+    ends = np.concatenate(lengths).cumsum()
+    name = path.name + (f" from token {passage.offset:,}" if passage.offset else "")
+    summary = _summary(name, digest.hexdigest(), int(ends[-1]))
+    ready = Encoded(passage, _credited(ends[:-1], summary.block_bytes))
+    return HeldOutText(
+        summary, lambda: decoded_documents(parts(), tokenizer), (tokenizer.fingerprint, ready)
+    )
+
+
+def _summary(name: str, sha256: str, size: int) -> TextSummary:
+    if size < MIN_BYTES:
+        raise UserError(
+            f"The held-out text, {name}, has {size:,} bytes; a suite needs {MIN_BYTES} at least. "
+            "Give more with --data, or raise loss.max_bytes."
+        )
+    return TextSummary(source=name, sha256=sha256, block_bytes=equal_blocks(size).tolist())
+
+
+def _first_bytes(documents: Iterable[str], limit: int | None) -> Iterator[str]:
+    """The cut never falls inside a character."""
+    for document in documents:
+        spelt = document.encode()
+        if limit is not None and len(spelt) >= limit:
+            yield from filter(None, [spelt[:limit].decode(errors="ignore")])
+            return
+        limit = limit and limit - len(spelt)
+        yield document
+
+
+def _tokens_and_starts(text: str, tokenizer: Tokenizer) -> tuple[NDArray[np.int64], Counts]:
+    """By the tokenizer's own offsets, which stay true where it adds a space or drops a byte."""
+    encoding = tokenizer.inner.encode(text, add_special_tokens=False)
+    spelt = np.frombuffer(text.encode() + b" ", np.uint8)
+    character_starts = np.flatnonzero(spelt & 0xC0 != 0x80)  # The rest continue a character.
+    starts = character_starts[np.array([start for start, _ in encoding.offsets], np.int64)]
+    return np.array(encoding.ids, np.int64), starts
+
+
+def _credited(starts: Counts, block_bytes: list[int]) -> Counts:
+    blocks = np.searchsorted(np.cumsum(block_bytes[:-1]), starts, side="right")
+    return np.bincount(blocks, minlength=len(block_bytes))

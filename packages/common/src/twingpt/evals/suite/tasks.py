@@ -1,0 +1,59 @@
+"""What a worker does for one model. Only these functions start a backend."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from twingpt.console import note
+from twingpt.evals.heldout import block_nats, shown_losses
+from twingpt.evals.ift import IftSettings, Interrupted, Tuning, tune
+from twingpt.evals.suite.results import BlockLosses
+from twingpt.evals.suite.slices import Encoded
+from twingpt.loader import load_backend
+from twingpt.training.job import Placement
+from twingpt.version import __version__
+from twingpt.weights.opening import open_model
+from twingpt.weights.saved import SavedModel
+
+
+@dataclass(frozen=True)
+class Subject:
+    """How a worker finds a model, and where it runs it."""
+
+    source: str
+    pinned: str
+    """For a run, the checkpoint that was hashed: the run may have trained on since."""
+    tokenizer: str | None
+    config: Path | None
+    placement: Placement
+
+    def open(self) -> SavedModel:
+        return replace(open_model(self.pinned, self.tokenizer, self.config), source=self.source)
+
+
+def score_blocks(
+    subject: Subject, text: Encoded, text_sha256: str, window: int, precision: str
+) -> BlockLosses:
+    saved, placement = subject.open(), subject.placement
+    backend = load_backend(placement.backend, device=placement.device, precision=precision)
+    note(f"Scoring {text.passage.count:,} tokens with {backend.info}.")
+    model = backend.model(saved.config, saved.weights())
+    losses = shown_losses(backend, model, text.passage, window)
+    return BlockLosses(
+        text_sha256=text_sha256,
+        nats=block_nats(losses, text.passage, text.tokens).tolist(),
+        tokens=text.tokens.tolist(),
+        window=window,
+        lossless=text.lossless,
+        backend=backend.info,
+        twingpt=__version__,
+    )
+
+
+def tune_and_answer(
+    subject: Subject, data: Path, out: Path, settings: IftSettings
+) -> Tuning | Interrupted:
+    """A signal that reached only the worker is returned, for the caller to raise."""
+    try:
+        return tune(subject.open(), data, out, settings, subject.placement)
+    except Interrupted as stop:
+        return stop

@@ -1,0 +1,75 @@
+"""Charts of a suite's results. A model has the same colour on each."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from twingpt.evals.statistics import Estimate
+from twingpt.evals.suite.results import Results
+from twingpt.report.comparisons import Measure
+from twingpt.report.document import Chart
+from twingpt.report.figures import colour, figure, label, line_style, png, ring_style
+
+
+def result_charts(results: Results, bits: Measure, scores: Measure) -> Iterator[Chart]:
+    if set(bits.estimates) & set(scores.estimates):
+        caption = "Loss against IFT score, with 95% intervals"
+        yield Chart("loss-and-score", caption, png(_loss_and_score(results, bits, scores)))
+    if results.text and bits.estimates:
+        caption = "Bits per byte on each block of text: models rise and fall together, so they pair"
+        yield Chart("blocks", caption, png(_blocks(results, results.text.block_bytes)))
+    if any(result.ift for result in results.models):
+        caption = "Validation loss during instruction tuning; a ring marks the epoch that was kept"
+        yield Chart("tuning", caption, png(_tuning(results)))
+
+
+def _loss_and_score(results: Results, bits: Measure, scores: Measure) -> Figure:
+    made, (panel,) = figure()
+    for index, result in enumerate(results.models):
+        across, up = bits.estimates.get(result.name), scores.estimates.get(result.name)
+        if across and up:
+            panel.errorbar(
+                across.value,
+                up.value,
+                xerr=_margin(across),
+                yerr=_margin(up),
+                ecolor=colour(index),
+                label=label(result.name),
+                **ring_style(colour(index), 6 if index % 2 else 10),
+            )
+    panel.set(xlabel="Bits per byte (lower is better)", ylabel="IFT score (higher is better)")
+    return _with_legend(made)
+
+
+def _blocks(results: Results, sizes: list[int]) -> Figure:
+    made, (panel,) = figure(height=3.6)
+    middles = (np.cumsum(sizes) - np.array(sizes) / 2) / 1024
+    for index, result in enumerate(results.models):
+        if result.loss:
+            style = line_style(index)
+            panel.plot(middles, result.loss.bits / sizes, label=label(result.name), **style)
+    panel.set(xlabel="Place in the text, KiB", ylabel="Bits per byte")
+    return _with_legend(made)
+
+
+def _tuning(results: Results) -> Figure:
+    made, (panel,) = figure(height=3.6)
+    for index, result in enumerate(results.models):
+        if result.ift:
+            losses, kept = np.array(result.ift.val_losses, float), result.ift.epochs
+            panel.plot(losses, label=label(result.name), **line_style(index))
+            panel.plot(kept, losses[kept], **ring_style(colour(index), 6 if index % 2 else 10))
+    panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+    panel.set(xlabel="Epoch", ylabel="Nats a token, in each model's own tokens")
+    return _with_legend(made)
+
+
+def _with_legend(made: Figure) -> Figure:
+    made.legend(loc="outside right upper", frameon=False, fontsize=9, handlelength=3)
+    return made
+
+
+def _margin(value: Estimate) -> float:
+    return value.ci95[1] - value.value if value.ci95 else 0.0

@@ -1,0 +1,180 @@
+"""A suite's results, or a judging alone, as a section of a report."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from twingpt.console import warn
+from twingpt.errors import UserError
+from twingpt.evals.judging import Judging, read_judged_rows
+from twingpt.evals.judging.results import JUDGING_FILE, ROWS_FILE, JudgedRow
+from twingpt.evals.statistics import estimate
+from twingpt.evals.suite.results import JUDGING_FOLDER, RESULTS_FILE, ModelResult, Results
+from twingpt.report.comparisons import Measure, bits_per_byte, difference_tables, judged_scores
+from twingpt.report.document import Section, Table
+from twingpt.report.result_charts import result_charts
+from twingpt.report.tables import Formats
+
+FORMATS: Formats = {"Test loss": ".3f", "Bits/byte": ".3f", "IFT score": ".1f"}
+RANKS = (
+    "± is a 95% interval. Models that cannot be told apart share a rank. Intervals cover the "
+    "choice of text and rows, not that of training seeds."
+)
+
+
+def results_section(name: str, folder: Path) -> Section:
+    results = read_results(folder)
+    bits, scores = bits_per_byte(results), judged_scores(results.judging)
+    tables = [
+        Table("results", _frame(results, bits, scores), FORMATS, list(_notes(results))),
+        *difference_tables(bits, scores),
+        Table("models", _models_frame(results), title="What was measured"),
+    ]
+    return Section(
+        f"Results of the suite {results.suite}"
+        + ("" if name.endswith(results.suite) else f", in {name}"),
+        [table for table in tables if len(table.frame)],
+        list(result_charts(results, bits, scores)),
+        _answers(folder / JUDGING_FOLDER, results.judging),
+    )
+
+
+def judging_section(name: str, folder: Path) -> Section:
+    judging = Judging.read(folder / JUDGING_FILE)
+    scores = judged_scores(judging)
+    frame = pd.DataFrame(
+        [
+            {
+                "Model": model.name,
+                "IFT score": scores.estimates.get(model.name),
+                "IFT rank": scores.ranking.ranks.get(model.name),
+                "Answer characters": round(model.mean_length),
+            }
+            for model in judging.models
+        ],
+        dtype=object,
+    )
+    tables = [
+        Table("scores", frame, FORMATS, [RANKS, *_judging_notes(judging)]),
+        *difference_tables(Measure.of_nothing(), scores),
+    ]
+    return Section(f"The judging in {name}", tables, answers=_answers(folder, judging))
+
+
+def read_results(folder: Path) -> Results:
+    """Refuses a file in which results from different data or judgings have been put together."""
+    results = Results.read(folder / RESULTS_FILE)
+    text, judging = results.text, results.judging
+    texts = {(r.loss.text_sha256, len(r.loss.nats)) for r in results.models if r.loss}
+    tunings = {(r.ift.data_sha256, r.ift.protocol) for r in results.models if r.ift}
+    tuned = [result.name for result in results.models if result.ift]
+    one_text = texts <= ({(text.sha256, len(text.block_bytes))} if text else set())
+    one_judging = judging is None or [model.name for model in judging.models] == tuned
+    if not (one_text and one_judging and len(tunings) < 2):
+        raise UserError(
+            f"{folder / RESULTS_FILE} mixes results from different data or judgings, which cannot "
+            "be compared. Run `twingpt eval` on all the models together."
+        )
+    return results
+
+
+def _frame(results: Results, bits: Measure, scores: Measure) -> pd.DataFrame:
+    def row(result: ModelResult) -> dict[str, object]:
+        name, model, loss = result.name, result.model, result.loss
+        return {
+            "Model": name,
+            "Backend": model and model.backend,
+            "Parameters": model and model.parameters,
+            "Test loss": loss and estimate(loss.nats, loss.tokens),
+            "Bits/byte": bits.estimates.get(name),
+            "Loss rank": bits.ranking.ranks.get(name),
+            "IFT epochs": result.ift and result.ift.epochs,
+            "IFT score": scores.estimates.get(name),
+            "IFT rank": scores.ranking.ranks.get(name),
+        }
+
+    def place(result: ModelResult) -> tuple[bool, float]:
+        own, score = bits.estimates.get(result.name), scores.estimates.get(result.name)
+        return own is None, own.value if own else -score.value if score else 1
+
+    rows = [row(result) for result in sorted(results.models, key=place)]
+    return pd.DataFrame(rows, dtype=object).dropna(axis="columns", how="all")
+
+
+def _models_frame(results: Results) -> pd.DataFrame:
+    lengths = {m.name: m.mean_length for m in results.judging.models} if results.judging else {}
+    rows = [
+        {
+            "Model": result.name,
+            "Weights": f"sha256:{result.model.sha256[:8]}",
+            "Tokenizer": f"sha256:{result.model.tokenizer_sha256[:8]}",
+            "Test tokens": result.loss and sum(result.loss.tokens),
+            "Window": result.loss and result.loss.window,
+            "IFT rows cut": result.ift and sum(result.ift.cut_rows.values()),
+            "Answers cut off": result.ift and result.ift.unfinished_answers,
+            "Answer characters": round(lengths[result.name]) if result.name in lengths else None,
+        }
+        for result in results.models
+        if result.model
+    ]
+    return pd.DataFrame(rows, dtype=object).dropna(axis="columns", how="all")
+
+
+def _notes(results: Results) -> Iterator[str]:
+    yield from (f"{failure.what} failed: {failure.error}" for failure in results.failures)
+    yield from filter(None, [results.description])
+    scored = [(r.name, r.model, r.loss) for r in results.models if r.model and r.loss]
+    tunings = [result.ift for result in results.models if result.ift]
+    if not scored and not tunings:
+        return
+    yield RANKS
+    if results.text and scored:
+        sizes = results.text.block_bytes
+        yield (
+            f"Text: {sum(sizes):,} bytes of {results.text.source} (hash "
+            f"{results.text.sha256[:10]}), in {len(sizes)} blocks. Loss rank is by bits per byte."
+        )
+    if len({model.tokenizer_sha256 for _, model, _ in scored}) > 1:
+        yield "The tokenizers differ, so test losses (nats a token) do not compare; bits/byte do."
+    if lossy := [name for name, _, loss in scored if not loss.lossless]:
+        yield f"No loss rank for {', '.join(lossy)}: the tokenizer does not give the text back."
+    if tunings:
+        first = tunings[0]
+        yield (
+            f"IFT: {first.data} (hash {first.data_sha256[:10]}), protocol {first.protocol}, "
+            f"learning rate {first.config.optimizer.lr:g}, epochs capped at {first.max_epochs}, "
+            f"answers at {first.max_new_tokens} tokens. {first.shared_prompts['test_in_train']} of "
+            f"the {first.rows['test']} test prompts also occur in training."
+        )
+    if results.judging:
+        yield from _judging_notes(results.judging)
+    backends = [loss.backend for _, _, loss in scored] + [tuning.backend for tuning in tunings]
+    releases = {loss.twingpt for _, _, loss in scored} | {tuning.twingpt for tuning in tunings}
+    yield (
+        f"twingpt {' and '.join(sorted(releases))}; {'; '.join(dict.fromkeys(map(str, backends)))}."
+    )
+
+
+def _judging_notes(judging: Judging) -> Iterator[str]:
+    first = judging.models[0]
+    yield (
+        f"Judge: {judging.name}, judging {judging.id}; {first.unscored} of {len(first.scores)} "
+        f"rows unscored. {judging.caveat}"
+    ).strip()
+    if judging.length_correlation is not None:
+        yield f"Answer length against score: Spearman {judging.length_correlation:+.2f}."
+    if judging.position_effects:
+        effects = ", ".join(f"{effect.value:+.1f}" for effect in judging.position_effects)
+        yield f"Points that each position in the judge's prompt gains, first to last: {effects}."
+
+
+def _answers(folder: Path, judging: Judging | None) -> Sequence[JudgedRow]:
+    """None where only the scores were kept, as in committed results."""
+    if judging is None or not (folder / ROWS_FILE).is_file():
+        return ()
+    judged = read_judged_rows(folder)
+    if judged.id != judging.id:
+        warn(f"The answers in {folder} belong to another judging, and are left out.")
+        return ()
+    return judged.rows
