@@ -146,7 +146,7 @@ def train(
     config: str | Path,
     data: str | Path,
     out: str | Path,
-    settings: Settings = {},
+    settings: Settings | None = None,
     *,
     backend: str | None = None,
     device: Device = "auto",
@@ -156,7 +156,7 @@ def train(
     """As `twingpt train`, on one device. Called again, it resumes, in either backend."""
     _require_positive("stop_at", stop_at)
     saved = None if start is None else open_model(start)
-    plan = Pretraining.of(config, [data], _overrides(settings), start=saved)
+    plan = Pretraining.of(config, [data], _overrides(settings or {}), start=saved)
     outcome = pretrain(plan, Path(out), Placement(backend, device), stop_at)
     if outcome.signal is not None:  # The run is saved. Ctrl-C must also end the caller's loop.
         signal.raise_signal(outcome.signal)

@@ -16,9 +16,13 @@ def processor() -> str:
 
 
 def cores() -> int:
+    return len(core_numbers())
+
+
+def core_numbers() -> list[int]:
     if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
 
 
 def has_nvidia_driver() -> bool:

@@ -45,11 +45,11 @@ def load_config(
 
     `vocab_size` serves a config that gives none. `model` replaces the whole [model] section.
     """
-    table = _config_table(source)
+    table = config_table(source)
     if model is not None:
         table["model"] = model.model_dump()
     if vocab_size is not None:
-        table = _merged({"model": {"vocab_size": vocab_size}}, table)
+        table = merged({"model": {"vocab_size": vocab_size}}, table)
     return validated(Config, overridden(table, overrides))
 
 
@@ -76,7 +76,7 @@ def overridden(table: Table, overrides: Sequence[str]) -> Table:
             value = text  # A bare word, such as bf16.
         for part in reversed(key.strip().split(".")):
             value = {part: value}
-        table = _merged(table, value)
+        table = merged(table, value)
     return table
 
 
@@ -91,11 +91,11 @@ def validated(schema: type[Schema], table: Mapping[str, Any]) -> Schema:
 
 def differences(old: BaseModel, new: BaseModel) -> dict[str, tuple[object, object]]:
     """The dotted keys whose values differ, each with its old and new value."""
-    before, after = dict(_flattened(old.model_dump())), dict(_flattened(new.model_dump()))
+    before, after = dict(flattened(old.model_dump())), dict(flattened(new.model_dump()))
     return {key: (before[key], after[key]) for key in before if before[key] != after[key]}
 
 
-def _config_table(source: str | Path) -> Table:
+def config_table(source: str | Path) -> Table:
     if source in preset_names():
         return read_toml(PRESETS / f"{source}.toml")
     if not Path(source).is_file():
@@ -111,26 +111,26 @@ def _config_table(source: str | Path) -> Table:
         raise UserError(
             f"{source}: no preset is called {base!r}. {suggestion(str(base), preset_names())}"
         )
-    return _merged(_config_table(base), table)
+    return merged(config_table(base), table)
 
 
-def _merged(base: Table, changes: Table) -> Table:
+def merged(base: Table, changes: Table) -> Table:
     # A length given later replaces one given earlier in another unit.
-    merged = {
+    result = {
         key: value
         for key, value in base.items()
         if key not in LENGTHS[: min((LENGTHS.index(k) for k in changes if k in LENGTHS), default=0)]
     }
     for key, value in changes.items():
-        nested = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = _merged(merged[key], value) if nested else value
-    return merged
+        nested = isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = merged(result[key], value) if nested else value
+    return result
 
 
-def _flattened(table: Table, prefix: str = "") -> Iterator[tuple[str, object]]:
+def flattened(table: Table, prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in table.items():
         if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
+            yield from flattened(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
 

@@ -51,8 +51,10 @@ def accumulate(
             return chunked_loss(hidden, model.output_head(), wanted, scale, plan.runtime.platform)
 
         def add(index: Array, sums: tuple[Array, Arrays]) -> tuple[Array, Arrays]:
-            sums = jax.tree.map(jnp.add, sums, jax.value_and_grad(loss)(weights, index))
-            return sums
+            added: tuple[Array, Arrays] = jax.tree.map(
+                jnp.add, sums, jax.value_and_grad(loss)(weights, index)
+            )
+            return added
 
         if parts == 1:
             sums = jax.value_and_grad(loss)(weights, 0)

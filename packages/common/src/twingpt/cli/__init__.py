@@ -17,6 +17,7 @@ from twingpt.cli.loss import loss
 from twingpt.cli.parity import parity
 from twingpt.cli.prepare import prepare
 from twingpt.cli.report import report
+from twingpt.cli.study import study
 from twingpt.cli.train import train
 from twingpt.errors import UserError, explain_failure
 from twingpt.version import __version__
@@ -34,6 +35,7 @@ COMMANDS = [
     harness,
     eval,
     report,
+    study,
 ]
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -45,8 +45,6 @@ def eval(
     from twingpt.evals.ift import Interrupted
     from twingpt.evals.suite.running import Where, run_suite
     from twingpt.evals.suite.settings import load_suite
-    from twingpt.report.document import as_data, terminal_text
-    from twingpt.report.folders import make_report
     from twingpt.workers import interpreters
 
     loaded, name = load_suite(suite, models or (), data, overrides or ()), Path(suite).stem
@@ -55,17 +53,8 @@ def eval(
     try:
         results = run_suite(name, loaded, out, where)
     except Interrupted as stop:
-        return options.exit_if_signalled(stop.signal)
-    made = make_report([out])
-    options.show(
-        as_json,
-        {
-            "sections": as_data(made.sections),
-            "files": list(map(str, made.files)),
-            "failures": [failure.model_dump() for failure in results.failures],
-        },
-        f"\n{terminal_text(made.sections)}\n\nThe page, with charts: {made.files[0]}",
-    )
+        raise typer.Exit(128 + stop.signal) from None
+    options.show_report(as_json, [out], failures=[one.model_dump() for one in results.failures])
     if results.failures:
         failed = ", ".join(failure.what for failure in results.failures)
         raise UserError(f"These failed: {failed}. Mend them and run again; the rest is kept.")

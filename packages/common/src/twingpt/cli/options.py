@@ -1,7 +1,7 @@
 """Arguments that several commands share, and how a command prints its result."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -49,6 +49,21 @@ def show(as_json: bool, result: Mapping[str, object], text: str) -> None:
 
     if not console.quiet:  # It is quiet in every process but the leader.
         print(json.dumps(result, allow_nan=False) if as_json else text, flush=True)
+
+
+def show_report(
+    as_json: bool, folders: Sequence[Path], out: Path | None = None, **more: object
+) -> None:
+    """Write the report of these folders, and print its tables."""
+    from twingpt.report.document import as_data, terminal_text
+    from twingpt.report.folders import make_report
+
+    made = make_report(folders, out)
+    show(
+        as_json,
+        {"sections": as_data(made.sections), "files": list(map(str, made.files)), **more},
+        f"{terminal_text(made.sections)}\n\nThe page, with charts: {made.files[0]}",
+    )
 
 
 def exit_if_signalled(signal: int | None) -> None:

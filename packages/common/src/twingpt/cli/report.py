@@ -12,7 +12,8 @@ def report(
     folders: Annotated[
         list[Path],
         typer.Argument(
-            metavar="DIR...", help="What `train`, `eval` or `judge` wrote, or a folder of those."
+            metavar="DIR...",
+            help="What `train`, `eval`, `study` or `judge` wrote, or a folder of those.",
         ),
     ],
     out: Annotated[
@@ -21,12 +22,4 @@ def report(
     as_json: options.JsonOption = False,
 ) -> None:
     """Show runs or results as tables, and write them with charts as HTML, Markdown and CSV."""
-    from twingpt.report.document import as_data, terminal_text
-    from twingpt.report.folders import make_report
-
-    made = make_report(folders, out)
-    options.show(
-        as_json,
-        {"sections": as_data(made.sections), "files": list(map(str, made.files))},
-        f"{terminal_text(made.sections)}\n\nThe page, with charts: {made.files[0]}",
-    )
+    options.show_report(as_json, folders, out)

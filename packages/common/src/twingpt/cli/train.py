@@ -50,7 +50,8 @@ def train(
     placement = Placement(backend, device, devices)
     if dry_run:
         costs = forecast(plan, placement)
-        return options.show(as_json, costs.model_dump(), str(costs))
+        options.show(as_json, costs.model_dump(), str(costs))
+        return
     if out is None:
         raise UserError("Name the run's folder with --out.")
     outcome = pretrain(plan, out, placement, stop_at)

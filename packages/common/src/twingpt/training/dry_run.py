@@ -12,8 +12,6 @@ from twingpt.training import memory
 from twingpt.training.job import Job, Placement
 from twingpt.training.pretrain import Pretraining
 
-SECONDS = 3.0
-
 
 class Forecast(Record):
     backend: str
@@ -51,12 +49,15 @@ class Forecast(Record):
         )
 
 
-def forecast(plan: Pretraining, placement: Placement) -> Forecast:
+def forecast(plan: Pretraining, placement: Placement, seconds: float = 3.0) -> Forecast:
+    """`seconds` is how long to time steps for."""
     job, config = plan.job(), plan.config
     backend = placement.start(config.train)
     rows, present = memory.micro_batch_size(config, backend), memory.device_memory(backend)
     needed = memory.footprint(config, backend).at(rows)
-    rate = None if backend.any(needed > present) else _tokens_per_second(job, backend, rows)
+    rate = (
+        None if backend.any(needed > present) else _tokens_per_second(job, backend, rows, seconds)
+    )
     tokens = job.steps * config.train.batch_size * config.window
     return Forecast(
         backend=str(backend.info),
@@ -73,13 +74,13 @@ def forecast(plan: Pretraining, placement: Placement) -> Forecast:
     )
 
 
-def _tokens_per_second(job: Job, backend: Backend, rows: int) -> float:
+def _tokens_per_second(job: Job, backend: Backend, rows: int, seconds: float) -> float:
     """Of updates of one micro-batch, so a run that accumulates is a little faster than this."""
     config = job.identity.config
     trainer = backend.model(config.model, job.initial_weights()).trainer(config.optimizer)
     whole, at_once = job.batch_at(1), rows * backend.info.devices
     batch, times = Batch(whole.inputs[:at_once], whole.targets[:at_once]), list[float]()
-    while backend.any(len(times) < 3 or sum(times[1:]) < SECONDS):  # The first step compiles.
+    while backend.any(len(times) < 3 or sum(times[1:]) < seconds):  # The first step compiles.
         start = time.perf_counter()
         float(trainer.step(batch, 0.0, 0).grad_norm)
         times.append(time.perf_counter() - start)

@@ -1,4 +1,4 @@
-"""results.json: scores, and the hashes of what was scored. It holds no text, so it can be shared."""
+"""results.json: scores, and the hashes of what was scored. It holds no text."""
 
 import math
 

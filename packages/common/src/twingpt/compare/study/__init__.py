@@ -1,0 +1,1 @@
+"""Studies: variants of one config over several seeds, and which of their differences are real."""

@@ -1,0 +1,66 @@
+"""A study's charts: losses and paired differences, and training curves."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from twingpt.compare.study.results import Trial
+from twingpt.compare.study.verdicts import Comparison, mean_over_seeds
+from twingpt.evals.statistics import Estimate
+from twingpt.report.figures import COLOURS, GREY, colour, figure, label
+
+VERDICT_COLOURS = {"better": COLOURS[2], "worse": COLOURS[4], "within noise": GREY}
+
+
+def effects_figure(
+    losses: Mapping[str, Sequence[float]], comparisons: Mapping[str, Comparison], title: str
+) -> Figure:
+    made, (left, right) = figure(2, width=11, height=1.4 + 0.32 * min(len(losses), 100))
+    shown = set()
+    for place, (name, values) in enumerate(losses.items()):
+        if values:
+            mean = mean_over_seeds(values)
+            left.errorbar(mean.value, place, xerr=_margin(mean), fmt="|", color=COLOURS[1], ms=12)
+            left.plot(values, [place] * len(values), ".", color=COLOURS[0], alpha=0.7)
+        else:
+            left.text(0.5, place, "diverged", va="center", transform=left.get_yaxis_transform())
+        if found := comparisons.get(name):
+            right.errorbar(
+                found.difference.value,
+                place,
+                xerr=_margin(found.difference),
+                fmt="o",
+                markersize=4,
+                color=VERDICT_COLOURS[found.verdict],
+                label=None if found.verdict in shown else found.verdict,
+            )
+            shown.add(found.verdict)
+    right.axvline(0, color=GREY, linewidth=1)
+    for panel in (left, right):
+        panel.set_yticks(range(len(losses)), [label(n) if panel is left else "" for n in losses])
+        panel.set_ylim(len(losses) - 0.5, -0.5)
+    left.set_xlabel(f"{title}: each seed, and the mean with its 95% interval")
+    right.set_xlabel("Paired difference from its baseline")
+    if shown:
+        right.legend(frameon=False, fontsize=9)
+    return made
+
+
+def curves_figure(trials: Mapping[str, Sequence[Trial]]) -> Figure:
+    made, (panel,) = figure(width=11, height=5)
+    for index, (name, runs) in enumerate(trials.items()):
+        longest = max(runs, key=lambda run: run.steps)
+        whole = [run.curve for run in runs if run.steps == longest.steps]
+        mean = np.array(whole, np.float64).mean(0)
+        steps = (np.arange(len(mean)) + 0.5) * longest.steps / len(mean)
+        dashes = ("solid", "dashed", "dotted")[index // len(COLOURS) % 3]
+        panel.plot(steps, mean, color=colour(index), linestyle=dashes, label=label(name))
+    panel.set_xlabel("Step")
+    panel.set_ylabel("Training loss, nats a token")
+    made.legend(loc="outside right upper", frameon=False, fontsize=8, handlelength=3)
+    return made
+
+
+def _margin(estimate: Estimate) -> float:
+    return estimate.ci95[1] - estimate.value if estimate.ci95 else 0.0
