@@ -26,7 +26,12 @@ def survey(backend, devices, folder, data):
         gradients, scores = model.gradients(RAGGED), model.score(RAGGED)
         trainer, batch = model.trainer(plan.config.optimizer, None, 2), plan.job().batch_at(1)
         held, reduced = {"torch": _torch_step, "jax": _jax_step}[backend](trainer, batch)
-        found[sharding] = dict(gradients=gradients, scores=scores, held=held, reduced=reduced)
+        found[sharding] = {
+            "gradients": gradients,
+            "scores": scores,
+            "held": held,
+            "reduced": reduced,
+        }
     # In two parts, so that Muon's momentum is cut into shares again.
     for stop_at in (5, None):
         settings = (*SHORT_MUON, "train.sharding=fsdp")

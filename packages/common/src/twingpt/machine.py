@@ -12,7 +12,8 @@ def processor() -> str:
     """The processor's name, with the number of cores that this process may use."""
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return f"{found[1] if found else platform.machine()} ({cores()} cores)"
+    name = found[1] if found else platform.machine()
+    return f"{name} ({cores()} {'core' if cores() == 1 else 'cores'})"
 
 
 def cores() -> int:

@@ -17,6 +17,7 @@ from jax_gpt.sharding import ROWS, WHOLE, World, any_process, connect, fetch, jo
 from jax_gpt.state import Arrays, Plan, Weights
 from jax_gpt.step import JaxTrainer, accumulate, put_batch
 from twingpt import machine
+from twingpt.allocator import keep_freed_memory
 from twingpt.backend import BackendInfo, BackendOptions, Batch, Ids, OptimizerState, Scores
 from twingpt.config import ModelConfig, OptimizerConfig
 from twingpt.parameters import Tensors, traced_parts
@@ -26,6 +27,8 @@ def start(options: BackendOptions) -> "JaxBackend":
     prepare_process(options)
     connect()
     world = join(options, choose_platform(options.device))
+    if world.device.platform == "cpu":
+        keep_freed_memory()
     return JaxBackend(choose_runtime(options, world), world)
 
 

@@ -14,6 +14,7 @@ from torch_gpt.matmul import reroute
 from torch_gpt.model import GPT
 from torch_gpt.sharding import World, join
 from torch_gpt.step import Accumulator, TorchTrainer
+from twingpt.allocator import keep_freed_memory
 from twingpt.backend import IGNORE, BackendInfo, BackendOptions, Batch, Ids, OptimizerState, Scores
 from twingpt.config import ModelConfig, OptimizerConfig
 from twingpt.parameters import Tensors, traced_parts
@@ -21,6 +22,8 @@ from twingpt.parameters import Tensors, traced_parts
 
 def start(options: BackendOptions) -> "TorchBackend":
     runtime = choose_runtime(options)
+    if runtime.device.type == "cpu":
+        keep_freed_memory()
     return TorchBackend(runtime, join(options, runtime.device))
 
 

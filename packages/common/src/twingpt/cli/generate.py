@@ -48,7 +48,8 @@ def generate(
 
         stream(0, prompt[0])
         complete(placed, saved.tokenizer, prompt, sampling, stream)
-        return print()
+        print()
+        return
     made = complete(placed, saved.tokenizer, prompt, sampling)
     options.show(
         as_json,

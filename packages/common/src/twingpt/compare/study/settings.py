@@ -56,7 +56,7 @@ class Study(Section):
     description: str = ""
     """Shown under the table."""
     preset: str
-    """The preset or config file that every variant starts from."""
+    """The preset or config file that every variant starts from, with the data's vocabulary."""
     base: Changes = Changes()
     """Changes for all variants."""
     seeds: Annotated[tuple[int, ...], Field(min_length=2)] = (0, 1, 2, 3, 4)
@@ -114,8 +114,8 @@ def plan(study: Study, vocab_size: int) -> list[Planned]:
     planned = []
     for name, variant in variants.items():
         if variant.like is None:
-            start = config_table(variant.preset or study.preset)
-            start = merged(merged({"model": {"vocab_size": vocab_size}}, start), study.base.table)
+            preset = config_table(variant.preset or study.preset)
+            start = merged(merged(preset, {"model": {"vocab_size": vocab_size}}), study.base.table)
         else:
             start = tables[_require_variant(variant.like, tables, f"{name}: like")]
         tables[name] = merged(start, variant.table)
