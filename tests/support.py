@@ -3,7 +3,9 @@
 import numpy as np
 
 from twingpt.backend import IGNORE, Batch
+from twingpt.compare.tensors import enlarged_weights, relative_errors
 from twingpt.config import ModelConfig
+from twingpt.loader import load_backend
 
 BACKENDS = ["torch", "jax"]
 
@@ -34,3 +36,13 @@ def random_batch(config, rows=3, time=None, seed=0, ragged=False):
     if ragged:
         targets[np.arange(time) >= rng.integers(1, time, size=(rows, 1))] = IGNORE
     return Batch(tokens[:, :-1].copy(), targets)
+
+
+def placed(backend, config, **options):
+    """The model in a backend, on weights that hide no bug."""
+    started = load_backend(backend, **{"device": "cpu", **options})
+    return started.model(config, enlarged_weights(config))
+
+
+def worst(found, reference):
+    return max(relative_errors(found, reference).values())

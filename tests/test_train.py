@@ -165,8 +165,7 @@ def test_tensorboards_own_reader_finds_each_step_once_after_a_resume(tmp_path):
         assert [event.value for event in board.Scalars(tag)] == pytest.approx([*logged.values()])
 
 
-def test_a_dry_run_tells_what_the_run_will_take_and_writes_nothing(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("twingpt.training.dry_run.SECONDS", 0)
+def test_a_dry_run_tells_what_the_run_will_take_and_writes_nothing(cli, tmp_path):
     costs = json.loads(cli(*command(tmp_path / "run", "torch"), "--dry-run", "--json").out)
     assert not any(tmp_path.iterdir())
     run, windows = unbroken("torch"), (open_dataset(corpus()).manifest.tokens("train") - 1) // 24

@@ -98,7 +98,7 @@ class LanguageModel:
     ) -> HeldOutLoss:
         """As `twingpt loss`: on prepared data, a text file or a token file."""
         _require_positive("max_tokens", max_tokens)
-        passage = open_passage(Path(data), self.tokenizer, split=split, limit=max_tokens)
+        passage = open_passage(Path(data), self._saved, split=split, limit=max_tokens)
         return self._score(passage, window)
 
     def _score(self, passage: Passage, window: int | None) -> HeldOutLoss:
