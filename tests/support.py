@@ -46,3 +46,22 @@ def placed(backend, config, **options):
 
 def worst(found, reference):
     return max(relative_errors(found, reference).values())
+
+
+class InProcess:
+    """In a worker's place, to spare a framework's import."""
+
+    def __init__(self, *_):
+        pass
+
+    def call(self, function, *arguments):
+        return function(*arguments)
+
+    def close(self):
+        pass
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass

@@ -1,6 +1,8 @@
 """The seam: all that the shared package asks of a framework. Only NumPy arrays cross it."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol, SupportsFloat
 
 import numpy as np
@@ -20,6 +22,8 @@ IGNORE = -1
 # fp16 loss scaling: halve after a non-finite gradient, double after this many finite ones.
 INITIAL_LOSS_SCALE = 2.0**16
 LOSS_SCALE_PATIENCE = 2000
+# The square product that shows what a device can do.
+MATMUL_SIZE, MATMUL_REPEATS = {"cpu": 1024, "gpu": 8192}, 16
 
 
 class BackendOptions(Section):
@@ -156,6 +160,17 @@ class Model(Protocol):
     ) -> Trainer: ...
 
 
+class Meter(Protocol):
+    def peak_memory(self) -> int | None:
+        """In bytes: of the GPU, or without one, of the process."""
+
+    def profile(self, folder: Path) -> AbstractContextManager[None]:
+        """Write the framework's own trace of the block."""
+
+    def matmul_flops(self) -> float:
+        """Time a large matrix product in the backend's precision."""
+
+
 class Backend(Protocol):
     """Owns the devices and the precision. Where there are several processes, all of them make
     the same calls, on the same global batches, and get the same results.
@@ -171,6 +186,9 @@ class Backend(Protocol):
     @property
     def memory(self) -> int | None:
         """The bytes of one GPU; None where the model lives in the host's memory."""
+
+    @property
+    def meter(self) -> Meter: ...
 
     def any(self, flag: bool) -> bool:
         """Whether any process raised the flag. It waits for them all."""

@@ -10,6 +10,14 @@ from twingpt.settings import validated
 
 # Each name is also that of the framework's package and of the extra that installs it.
 BACKENDS = {"torch": "torch_gpt.backend", "jax": "jax_gpt.backend"}
+# What makes each use an NVIDIA GPU, by the newest CUDA that the driver can run.
+GPU_BUILDS = {
+    "torch": {
+        12: "pip install --force-reinstall torch --index-url URL, with pytorch.org's for CUDA 12",
+        13: "pip install --force-reinstall torch",
+    },
+    "jax": {12: 'pip install ".[cuda12]"', 13: 'pip install ".[cuda13]"'},
+}
 
 
 def backend_name(name: str | None) -> str:

@@ -12,6 +12,7 @@ from jax import Array
 from jax_gpt.decode import JaxDecoder
 from jax_gpt.device import Runtime, choose_platform, choose_runtime, prepare_process
 from jax_gpt.loss import token_scores
+from jax_gpt.meter import JaxMeter
 from jax_gpt.model import GPT
 from jax_gpt.sharding import ROWS, WHOLE, World, any_process, connect, fetch, join
 from jax_gpt.state import Arrays, Plan, Weights
@@ -36,6 +37,7 @@ class JaxBackend:
     def __init__(self, runtime: Runtime, world: World) -> None:
         self.runtime, self.world, self.is_leader = runtime, world, jax.process_index() == 0
         self.memory: int | None = (world.device.memory_stats() or {}).get("bytes_limit")
+        self.meter = JaxMeter(runtime, world.device)
         self.info = BackendInfo(
             name="jax",
             device=machine.processor() if runtime.platform == "cpu" else world.device.device_kind,

@@ -11,6 +11,7 @@ from torch_gpt.decode import TorchDecoder
 from torch_gpt.device import Runtime, choose_runtime, fetch
 from torch_gpt.loss import token_scores
 from torch_gpt.matmul import reroute
+from torch_gpt.meter import TorchMeter
 from torch_gpt.model import GPT
 from torch_gpt.sharding import World, join
 from torch_gpt.step import Accumulator, TorchTrainer
@@ -32,6 +33,7 @@ class TorchBackend:
         self.runtime, self.world, self.is_leader = runtime, world, world.rank == 0
         on_gpu = runtime.device.type == "cuda"
         self.memory = torch.cuda.mem_get_info(runtime.device)[1] if on_gpu else None
+        self.meter = TorchMeter(runtime)
         self.info = BackendInfo(
             name="torch",
             device=runtime.device_name,

@@ -6,8 +6,10 @@ from typing import Annotated
 import typer
 
 from twingpt import processes
+from twingpt.cli.bench import bench
 from twingpt.cli.check import check
 from twingpt.cli.convert import convert
+from twingpt.cli.doctor import doctor
 from twingpt.cli.eval import eval
 from twingpt.cli.generate import generate
 from twingpt.cli.harness import harness
@@ -36,6 +38,8 @@ COMMANDS = [
     eval,
     report,
     study,
+    bench,
+    doctor,
 ]
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -1,5 +1,6 @@
 """twingpt harness"""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -35,12 +36,15 @@ def harness(
     as_json: options.JsonOption = False,
 ) -> None:
     """Run tasks of EleutherAI's lm-evaluation-harness on a model."""
+    from twingpt.console import console
     from twingpt.errors import needs_extra
     from twingpt.loader import backend_name, load_backend
     from twingpt.weights.opening import open_model
 
     name, saved = backend_name(backend), open_model(model, tokenizer, config)
     saved.tokenizer.require_end_of_text()
+    if not console.is_terminal:  # tqdm reads this when it is imported.
+        os.environ.setdefault("TQDM_DISABLE", "1")
     with needs_extra("harness", "twingpt harness"):
         from twingpt.outside.harness_tasks import load_tasks, run_tasks
 

@@ -13,7 +13,7 @@ def report(
         list[Path],
         typer.Argument(
             metavar="DIR...",
-            help="What `train`, `eval`, `study` or `judge` wrote, or a folder of those.",
+            help="Runs or results of any command, or a folder of those.",
         ),
     ],
     out: Annotated[

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from twingpt.compare.bench.results import BENCH_FILE
 from twingpt.compare.study.results import STUDY_FILE
 from twingpt.errors import UserError
 from twingpt.evals.judging.results import JUDGING_FILE
 from twingpt.evals.suite.results import RESULTS_FILE
+from twingpt.report.benchmarks import bench_section
 from twingpt.report.document import Section, write_report
 from twingpt.report.results import judging_section, results_section
 from twingpt.report.runs import LoggedRun, run_sections, write_run_charts
@@ -16,8 +18,8 @@ from twingpt.report.studies import study_section
 from twingpt.training.runs import RUN_FILE
 
 REPORT_FOLDER = "report"
-MARKS = (RUN_FILE, RESULTS_FILE, STUDY_FILE, JUDGING_FILE)
-FIX = "Give a folder that `train`, `eval`, `study` or `judge` wrote."
+MARKS = (RUN_FILE, RESULTS_FILE, STUDY_FILE, BENCH_FILE, JUDGING_FILE)
+FIX = "Give a folder that `train`, `eval`, `study`, `bench` or `judge` wrote."
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ def make_report(folders: Sequence[Path], out: Path | None = None) -> Report:
             sections.append(results_section(name, folder))
         elif (folder / STUDY_FILE).is_file():
             sections.append(study_section(folder))
+        elif (folder / BENCH_FILE).is_file():
+            sections.append(bench_section(folder))
         else:
             sections.append(judging_section(name, folder))
     sections = run_sections(list(runs.values())) + sections

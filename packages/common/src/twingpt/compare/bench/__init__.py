@@ -1,0 +1,1 @@
+"""The benchmark: both backends beside transformers, measured in turns."""

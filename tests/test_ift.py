@@ -1,0 +1,161 @@
+"""Instruction tuning: the text, the loss, early stopping, and agreement between the backends."""
+
+import json
+import signal
+from functools import cache
+from pathlib import Path
+from tempfile import mkdtemp
+
+import numpy as np
+import pytest
+
+from jax_gpt import step as jax_step
+from model_files import checkpoint_of, small_tokenizer
+from small_runs import assert_one_error, scratch
+from support import BACKENDS, GPT2
+from twingpt.backend import IGNORE
+from twingpt.data.ragged import padded_length
+from twingpt.evals.ift import ANSWERS_FILE, IftSettings, Interrupted, tune
+from twingpt.evals.ift.plan import Plan
+from twingpt.evals.ift.protocols import PREAMBLE
+from twingpt.evals.instructions import read_answers
+from twingpt.loader import load_backend
+from twingpt.parameters import initial_weights
+from twingpt.training.job import Placement
+from twingpt.weights.opening import open_model
+
+MODEL = GPT2.changed(context=192, layers=1)
+SETTINGS = IftSettings(max_epochs=4, max_new_tokens=12, overrides=("optimizer.lr=1e-2",))
+WORDS = ["ferry", "harbour", "morning", "effort", "forward", "left", "moves"]
+ROWS = [
+    {"instruction": f"Say {n}.", "input": WORDS[n % 7] * (n % 2), "output": f"the {WORDS[n % 7]}"}
+    for n in range(60)
+]
+
+
+@cache
+def start(config=MODEL):
+    folder = Path(mkdtemp(dir=scratch())) / "model"
+    return open_model(checkpoint_of(config, folder, initial_weights(config, 0)))
+
+
+def file_of(rows):
+    file = Path(mkdtemp(dir=scratch())) / "rows.json"
+    file.write_text(json.dumps(rows))
+    return file
+
+
+@cache
+def tuned(backend):
+    out = Path(mkdtemp(dir=scratch()))
+    return tune(start(), file_of(ROWS), out, SETTINGS, Placement(backend, "cpu")), out
+
+
+def test_the_backends_give_the_same_validation_losses_and_answers():
+    (first, first_out), (second, second_out) = map(tuned, BACKENDS)
+    assert first.val_losses == pytest.approx(second.val_losses, abs=1e-3)
+    assert first.val_losses[first.epochs] < first.val_losses[0] - 2
+    answers = read_answers(first_out / ANSWERS_FILE)
+    assert answers == read_answers(second_out / ANSWERS_FILE)
+    assert [a.instruction for a in answers] == [row["instruction"] for row in ROWS[51:57]]
+    assert first.unfinished_answers == 0 and all(a.model_response for a in answers)
+
+
+@pytest.mark.parametrize(
+    ("protocol", "header", "given"),
+    [
+        ("alpaca", "### Input:", True),
+        ("raschka", "### Input:", False),
+        ("thomas", "### Input", False),
+    ],
+)
+def test_a_protocol_fixes_the_text_and_which_tokens_count(protocol, header, given):
+    settings = IftSettings(protocol=protocol, overrides=("train.shuffle=false",))
+    plan, decode = Plan.of(start(), file_of(ROWS), settings), small_tokenizer().decode
+    request = f"{PREAMBLE}\n\n### Instruction:\nSay 1.\n\n{header}\nharbour"
+    whole, batch = f"{request}\n\n### Response:\nthe harbour<|endoftext|>", plan.batch_at(1)
+    assert decode(plan.train[1].ids) == whole
+    counted = decode(batch.targets[1][batch.targets[1] != IGNORE])
+    assert counted == ("the harbour<|endoftext|>" if given else whole[1:])
+    assert decode(plan.prompts[0]).endswith("### Response:\n") == given
+
+
+def test_the_published_rows_split_as_published(real_data):
+    plan = Plan.of(start(), real_data("instruction-data.json"), IftSettings())
+    assert {split: len(rows) for split, rows in plan.rows.items()} == {
+        "train": 935,
+        "val": 55,
+        "test": 110,
+    }
+    assert plan.epoch == 116
+
+
+def test_early_stopping_goes_back_to_the_best_epoch(tmp_path, monkeypatch):
+    validate, scripted, real = Plan.validate, iter([5.0, 3.0, 2.0, 2.0]), []
+
+    def told(self, backend, model):
+        real.append(validate(self, backend, model))
+        return next(scripted)
+
+    monkeypatch.setattr(Plan, "validate", told)
+    settings, data = SETTINGS.changed(max_epochs=100), file_of(ROWS)
+    tuning = tune(start(), data, tmp_path, settings, Placement("torch", "cpu"))
+    assert (tuning.epochs, tuning.val_losses) == (2, [5.0, 3.0, 2.0, 2.0])
+    backend, plan = load_backend("torch", device="cpu"), Plan.of(start(), data, settings)
+    kept = backend.model(MODEL, open_model(tmp_path).weights())
+    assert validate(plan, backend, kept) == real[2] != real[3]
+    assert plan.answer(backend, kept)[0] == read_answers(tmp_path / ANSWERS_FILE)
+
+
+def test_a_tuning_that_only_harms_keeps_the_starting_model(tmp_path):
+    settings = SETTINGS.changed(overrides=("optimizer.lr=30",))
+    assert tune(start(), file_of(ROWS), tmp_path, settings, Placement("torch", "cpu")).epochs == 0
+    for name, tensor in open_model(tmp_path).weights().items():
+        np.testing.assert_array_equal(tensor, start().weights()[name])
+
+
+def test_an_interrupted_tuning_resumes_to_the_same_result(tmp_path, monkeypatch):
+    batch_at, data, place = Plan.batch_at, file_of(ROWS), Placement("torch", "cpu")
+
+    def signalled(self, step):
+        if step == 9:
+            signal.raise_signal(signal.SIGTERM)
+        return batch_at(self, step)
+
+    monkeypatch.setattr(Plan, "batch_at", signalled)
+    with pytest.raises(Interrupted):
+        tune(start(), data, tmp_path, SETTINGS, place)
+    resumed, (unbroken, _) = tune(start(), data, tmp_path, SETTINGS, place), tuned("torch")
+    assert (resumed.val_losses, resumed.answers_sha256) == (
+        unbroken.val_losses,
+        unbroken.answers_sha256,
+    )
+
+
+def test_long_rows_keep_some_response_and_repeats_are_reported(cli, tmp_path):
+    rows = [dict(row) for row in ROWS]
+    rows[0]["instruction"], rows[1]["output"], rows[52] = "zq" * 400, "zq" * 400, rows[5]
+    plan, decode = Plan.of(start(), file := file_of(rows), SETTINGS), small_tokenizer().decode
+    assert decode(plan.train[0].ids).endswith("### Response:\nthe ferry<|endoftext|>")
+    assert decode(plan.train[1].ids[plan.train[1].given :]).startswith("zqzq")
+    command = ["ift", start().source, "--data", file, "--out", tmp_path, "--device", "cpu"]
+    command += ["--max-epochs", 1, "--max-new-tokens", 2]
+    outcome = cli(*command, "--json")
+    found = json.loads(outcome.out)
+    assert (found["cut_rows"]["train"], found["shared_prompts"]["test_in_train"]) == (2, 1)
+    assert "1 test in train" in outcome.err and len(found["val_losses"]) == 2
+    assert_one_error(cli(*command, "--protocol", "thomas"), "holds another tuning")
+
+
+def test_ragged_batches_come_in_few_shapes(tmp_path):
+    assert len({padded_length(length, 1024) for length in range(1, 1025)}) == 20
+    tuned("jax")
+    before = jax_step.train_step._cache_size()
+    other_order = SETTINGS.changed(overrides=(*SETTINGS.overrides, "train.seed=1"))
+    tune(start(), file_of(ROWS), tmp_path, other_order, Placement("jax", "cpu"))
+    assert jax_step.train_step._cache_size() - before <= 1
+
+
+def test_too_few_rows_are_refused(cli, tmp_path):
+    outcome = cli("ift", start().source, "--data", file_of(ROWS[:5]), "--out", tmp_path / "out")
+    assert_one_error(outcome, "has 5 rows", "10 at least")

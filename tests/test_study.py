@@ -1,0 +1,157 @@
+"""`twingpt study`: its files, its runs, and its tables."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from small_runs import assert_one_error, corpus
+from support import InProcess
+from twingpt.compare.study import running
+from twingpt.compare.study.results import STUDY_FILE, StudyResults
+from twingpt.compare.study.settings import load_study, plan
+from twingpt.parameters import count
+from twingpt.settings import differences, load_config
+
+SHIPPED = sorted(path.stem for path in (Path(__file__).parents[1] / "evals/studies").iterdir())
+STUDY = """
+preset = "tiny"
+seeds = [0, 1, 2]
+backends = ["torch"]
+race = ["slow"]
+
+[base]
+model = { context = 24, layers = 1 }
+train = { steps = 12, max_skipped = 3, eval_tokens = 400, test_tokens = 400, sample_tokens = 3 }
+
+[variants.slow]
+optimizer.lr = 1e-3
+backends = ["torch", "jax"]
+
+[variants.quick]
+optimizer.lr = 2e-2
+train.steps = 6
+
+[variants.wild]
+like = "quick"
+optimizer.lr = 1e30
+"""
+
+
+@pytest.fixture
+def study(cli, tmp_path):
+    def run(text=STUDY, *options):
+        (tmp_path / "mine.toml").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+        places = ["--data", corpus(), "--out", tmp_path / "out", "--device", "cpu"]
+        return cli("study", tmp_path / "mine.toml", *places, "--json", *options)
+
+    return run
+
+
+def test_a_study_gives_verdicts_records_a_divergence_and_repeats_no_run(
+    study, tmp_path, monkeypatch
+):
+    outcome = study()
+    assert outcome.code == 0, outcome.err
+    assert outcome.err.index("12 runs to go: about") < outcome.err.index("seed 0")
+    (section,) = json.loads(outcome.out)["sections"]
+    rows = {row["Variant"]: row for row in section["study"]}
+    assert {name: (row["Against"], row["Verdict"]) for name, row in rows.items()} == {
+        "slow (torch)": (None, None),
+        "slow (jax)": ("slow (torch)", "within noise"),
+        "quick (torch)": ("slow (torch)", "better"),
+        "wild (torch)": ("quick (torch)", "diverged in 3 of 3"),
+    }
+    assert abs(rows["slow (jax)"]["Difference"]) < rows["slow (torch)"]["Seed SD"] / 100
+    assert [row["Reached by"] for row in section["race"]] == ["quick", "none"]
+    assert (tmp_path / "out/report/effects.png").stat().st_size > 10_000
+    assert not any((tmp_path / "out" / running.WORK_FOLDER).iterdir())
+
+    monkeypatch.setattr(running, "Worker", InProcess)
+    before = StudyResults.read(tmp_path / "out" / STUDY_FILE).trials
+    assert "runs to go" not in study().err
+    changed = STUDY.replace("[0, 1, 2]", "[0, 1, 2, 3]").replace("steps = 6", "steps = 7")
+    assert json.loads(study(changed, "--dry-run", "--backend", "torch").out)["runs"] == 1 + 4 + 4
+    assert study(changed, "--backend", "torch").code == 0
+    after = StudyResults.read(tmp_path / "out" / STUDY_FILE).trials
+    assert len(after) == 12 + 9 and after.items() >= before.items()
+
+
+def test_a_study_that_died_keeps_its_finished_runs_and_can_be_reported(
+    study, cli, tmp_path, monkeypatch
+):
+    run_trial, calls = running.trial.run_trial, []
+
+    def dying(*arguments):
+        calls.append(arguments)
+        if len(calls) == 3:
+            raise OSError("the disk is gone")
+        return run_trial(*arguments)
+
+    monkeypatch.setattr(running, "Worker", InProcess)
+    monkeypatch.setattr(running.trial, "run_trial", dying)
+    assert_one_error(study(STUDY, "--backend", "torch"), "the disk is gone")
+    assert "Unfinished: 7 runs" in cli("report", tmp_path / "out").out
+    assert "7 runs to go" in study(STUDY, "--backend", "torch").err
+
+
+def test_a_grid_makes_every_combination_and_compares_it_with_the_first(tmp_path):
+    file = tmp_path / "grid.toml"
+    file.write_text(
+        'preset = "tiny"\n[grid]\noptimizer.lr = [1e-3, 1e-2]\n"model.mlp" = ["gelu", "relu2"]'
+    )
+    planned = plan(load_study(file, ["train.steps=7"], "jax"), 300)
+    settings = [(p.config.optimizer.lr, p.config.model.mlp, p.config.train.steps) for p in planned]
+    assert settings == [(lr, mlp, 7) for lr in (1e-3, 1e-2) for mlp in ("gelu", "relu2")]
+    assert [p.arm.against for p in planned] == [
+        None,
+        *[("optimizer.lr=0.001, model.mlp=gelu", "jax")] * 3,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "phrase"),
+    [
+        ('like = "quick"', 'like = "quik"', "Did you mean quick?"),
+        ("train.steps = 6", "train.stepz = 6", "'quick': There is no setting train.stepz"),
+        ("seeds =", "sedes =", "Did you mean seeds?"),
+        ("[0, 1, 2]", "[0]", "at least 2 items"),
+        ("[0, 1, 2]", "[0, 0]", "repeats a seed"),
+        ('"jax"', '"flax"', "There is no backend 'flax'"),
+        ("max_skipped = 3", 'precision = "auto"', "Pin it"),
+        (
+            "[base]",
+            f"[grid]\noptimizer.eps = {[1] * 99}\noptimizer.clip = {[1] * 99}\n[base]",
+            "limit",
+        ),
+    ],
+)
+def test_a_mistake_in_the_file_is_named_before_any_run(old, new, phrase, study, tmp_path):
+    assert_one_error(study(STUDY.replace(old, new)), phrase)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_every_shipped_study_can_be_planned(name):
+    planned = plan(load_study(name), 50257 if name.endswith("-full") else 4096)
+    assert sum(one.arm.against is not None for one in planned) > 1
+
+
+def test_the_full_ladder_and_gap_pass_through_the_published_recipe():
+    published = load_config("gpt2-163m")
+    for name, variant in (("ladder-full", "+ output bias: GPT-2"), ("gap-full", "JAX set-up")):
+        config = {one.arm.variant: one.config for one in plan(load_study(name), 50257)}[variant]
+        assert not differences(config.model, published.model)
+        assert config.optimizer == published.optimizer and count(config.model) == 163_009_536
+
+
+@pytest.mark.parametrize("name", ["ladder", "gap", "recipe", "recipe-parts"])
+def test_a_committed_record_is_of_the_study_as_it_ships(name, cli, tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "evals/results" / name, tmp_path / name)
+    results = StudyResults.read(folder / STUDY_FILE)
+    for one in plan(load_study(name), results.data.vocab_size):
+        recorded = results.configs[one.arm.variant]
+        assert set(differences(one.config, recorded)) <= {"train.precision"}
+    outcome = cli("report", folder)
+    assert outcome.code == 0 and "Unfinished" not in outcome.out
