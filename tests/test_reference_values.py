@@ -1,4 +1,4 @@
-"""Published models give, in both backends, what transformers gives in fp32."""
+"""Published models give their published values. Add `-s` to see the figures."""
 
 import json
 
@@ -10,6 +10,7 @@ from twingpt.weights.opening import open_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
 
+GPT2 = "openai-community/gpt2"
 # The loss on the first 8,192 predicted tokens of WikiText-2's test text, and 20 greedy tokens.
 REFERENCES = {
     "openai-community/gpt2": (
@@ -54,8 +55,21 @@ def test_a_published_model_gives_its_loss_and_its_greedy_text(model, backend, ru
     assert run("generate", model, "--backend", backend, *prompt)["text"] == text
 
 
-def test_gpt2_gives_its_published_perplexity_on_wikitext2(run, real_data):
-    data = real_data("wikitext2-test.txt")
-    scored = run("loss", "openai-community/gpt2", "--backend", "torch", "--data", data)
-    assert scored["tokens"] == 287_643
-    assert round(scored["perplexity"], 2) == 29.94
+def test_gpt2_gives_its_published_scores_on_lambada(run, real_data):
+    task = ["--tasks", "lambada_openai", "--data", real_data("lambada-test.jsonl")]
+    found = run("harness", GPT2, "--backend", "torch", *task)["results"]["lambada_openai"]
+    assert found["acc,none"] == pytest.approx(0.3256, abs=0.002)
+    assert found["perplexity,none"] == pytest.approx(40.06, abs=0.1)
+
+
+def test_the_backends_agree_on_300_passages_of_lambada(run, real_data):
+    task = ["--tasks", "lambada_openai", "--data", real_data("lambada-test.jsonl"), "--limit", 300]
+    first, second = (run("harness", GPT2, "--backend", b, *task)["results"] for b in BACKENDS)
+    assert first["lambada_openai"] == pytest.approx(second["lambada_openai"], rel=1e-4)
+
+
+def test_gpt2_medium_reaches_the_notebooks_validation_loss(run, real_data, tmp_path):
+    options = ["--protocol", "raschka", "--max-epochs", 1, "--max-new-tokens", 8, "--out", tmp_path]
+    data = real_data("instruction-data.json")
+    tuned = run("ift", f"{GPT2}-medium", "--backend", "torch", "--data", data, *options)
+    assert tuned["val_losses"][1] == pytest.approx(0.665, abs=0.05)

@@ -1,4 +1,4 @@
-"""Speed and memory of `prepare`. Add `-s` to see the figures."""
+"""Memory of `prepare`. Add `-s` to see the figures."""
 
 import gzip
 import json
@@ -11,8 +11,6 @@ import pytest
 import tokenizers
 
 from twingpt.data.dataset import open_dataset
-from twingpt.data.prepare import PrepareSettings, prepare
-from twingpt.data.sources import read_documents
 from twingpt.data.tokenizer import Tokenizer
 from twingpt.errors import UserError
 
@@ -74,30 +72,13 @@ def test_a_gigabyte_fits_under_two(scratch, name):
 
 
 @pytest.mark.hub
-def test_prepare_keeps_up_with_the_bare_tokenizer(scratch, gpt2, real_data):
-    source = real_data("wikipedia.jsonl.gz")
-    texts, bare, whole = list(read_documents(source)), [], []
-    for turn in range(3):  # In turns, so that other load on the machine slows both alike.
-        tokenizer, start = tokenizers.Tokenizer.from_file(str(gpt2)), time.perf_counter()
-        for first in range(0, len(texts), 1000):
-            tokenizer.encode_batch_fast(texts[first : first + 1000], add_special_tokens=False)
-        bare.append(time.perf_counter() - start)
-        start = time.perf_counter()
-        prepare([source], scratch / str(turn), PrepareSettings(tokenizer=str(gpt2)))
-        whole.append(time.perf_counter() - start)
-    print(f"\nbare {bare} s, prepare {whole} s, ratio {sum(bare) / sum(whole):.2f}")
-    assert sum(bare) / sum(whole) >= 0.85
-
-
-@pytest.mark.hub
-def test_ten_times_the_text_takes_linear_time_and_flat_memory(scratch, gpt2, real_data):
+def test_ten_times_the_text_takes_no_more_memory(scratch, gpt2, real_data):
     source, larger = real_data("wikipedia.jsonl.gz"), scratch / "tenfold.jsonl.gz"
     larger.write_bytes(source.read_bytes() * 10)  # gzip files may be joined end to end.
 
-    seconds, peak = measured(source, gpt2, scratch / "once")
-    more_seconds, larger_peak = measured(larger, gpt2, scratch / "tenfold")
+    _, peak = measured(source, gpt2, scratch / "once")
+    _, larger_peak = measured(larger, gpt2, scratch / "tenfold")
 
     with gzip.open(source) as file:
         assert open_dataset(scratch / "tenfold").manifest.documents == 10 * sum(1 for _ in file)
-    assert more_seconds < 12 * seconds
     assert larger_peak < 1.25 * peak

@@ -1,0 +1,72 @@
+"""The benchmark's plumbing and arithmetic. Nothing here asserts a speed."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from small_runs import assert_one_error, book
+from twingpt.compare.bench.results import BENCH_FILE, Bench, Race, Timing, forward_flops
+from twingpt.settings import load_config
+
+
+def test_a_race_gives_a_record_a_table_a_chart_and_traces(cli, tmp_path):
+    options = ["--task", "train", "--rounds", 1, "--no-compiled-peer", "--profile", "--json"]
+    outcome = cli("bench", "tiny", *options, "--device", "cpu", "--out", tmp_path)
+    assert outcome.code == 0, outcome.err
+    rows = json.loads(outcome.out)["sections"][0]["train"]
+    assert [row["Contender"].split(",")[0] for row in rows] == [
+        "torch",
+        "jax",
+        *["transformers"] * 2,
+    ]
+    assert max(row["Speed"] for row in rows[2:]) == 1 and all(row["Of matmul"] for row in rows)
+    assert Bench.read(tmp_path / BENCH_FILE).versions.keys() >= {"torch", "jax", "transformers"}
+    (traces,) = (tmp_path / "traces").iterdir()
+    assert any(traces.glob("torch/*.json")) and any(traces.glob("jax/**/*.xplane.pb"))
+    assert (tmp_path / "report/speed.png").is_file()
+
+
+@pytest.mark.slow
+def test_every_task_runs(cli, tmp_path):
+    (text := tmp_path / "book.txt").write_text(book())
+    options = ["--rounds", 1, "--data", text, "--out", tmp_path / "out", "--json"]
+    outcome = cli("bench", "tiny", *options)
+    tables = json.loads(outcome.out)["sections"][0]
+    assert all(tables[task] for task in ("train", "score", "decode", "cache", "loop", "prepare"))
+
+
+def test_gpt2_costs_what_llm_c_counts():
+    assert 3 * forward_flops(load_config("gpt2-124m").model, 1024) == pytest.approx(855e6, rel=2e-3)
+
+
+@pytest.mark.parametrize(("device", "mfu"), [("NVIDIA H100 80GB HBM3", 0.4), ("NVIDIA H900", None)])
+def test_ratios_are_over_the_fastest_peer_and_only_a_known_card_has_an_mfu(
+    device, mfu, cli, tmp_path
+):
+    timings = [
+        Timing(
+            contender=name, is_peer=name != "ours", rates=rates, compile_seconds=0, peak_memory=size
+        )
+        for name, rates, size in [
+            ("ours", [1, 400, 900], 5),
+            ("slow", [50], 8),
+            ("fast", [200], 10),
+        ]
+    ]
+    race = Race(task="train", subject="x", precision="bf16", flops_per_token=989e9, timings=timings)
+    bench = Bench(device=device, processor="", versions={}, help_seconds=0, races=[race])
+    bench.write(tmp_path / BENCH_FILE)
+    ours = json.loads(cli("report", tmp_path, "--json").out)["sections"][0]["train"][0]
+    assert (ours["Speed"], ours["Memory"], ours.get("MFU")) == (2, 0.5, mfu)
+
+
+def test_a_misspelt_task_is_suggested(cli, tmp_path):
+    assert_one_error(cli("bench", "--task", "trian", "--out", tmp_path), "Did you mean train?")
+
+
+def test_the_help_imports_nothing_heavy():
+    script = "import sys, twingpt.cli; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert not loaded & {"numpy", "pydantic", "torch", "jax", "pandas", "scipy", "tokenizers"}

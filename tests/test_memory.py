@@ -1,0 +1,62 @@
+"""Memory stays flat over long loops. Add `-s` to see the figures."""
+
+import json
+
+import psutil
+import pytest
+
+from forked import Child, twingpt
+from support import BACKENDS
+from twingpt.data.prepare import prepare
+
+pytestmark = pytest.mark.slow
+
+
+def watched(arguments, owner, method):
+    """Run a command, and return the process's megabytes at each call of that method."""
+    import importlib
+
+    module, name = owner.rsplit(".", 1)
+    kind, sizes = getattr(importlib.import_module(module), name), []
+    real = getattr(kind, method)
+
+    def call(*given):
+        sizes.append(psutil.Process().memory_info().rss / 1e6)
+        return real(*given)
+
+    setattr(kind, method, call)
+    with pytest.raises(SystemExit):
+        twingpt(arguments)
+    return sizes
+
+
+def assert_flat(sizes):
+    quarter = len(sizes) // 4
+    early, late = max(sizes[:quarter]), max(sizes[-quarter:])
+    print(f"\n{early:.0f} MB at most in the first quarter, and {late:.0f} MB in the last")
+    assert late < 1.1 * early
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_over_2000_steps_of_the_demo(backend, tmp_path):
+    data = prepare([], tmp_path / "data").path
+    arguments = ["train", "demo", "--backend", backend, "--data", data, "--out", tmp_path / "run"]
+    trainer = f"{backend}_gpt.step.{backend.title()}Trainer"
+    with Child(watched, [*arguments, "--set", "train.steps=2000"], trainer, "step") as child:
+        child.process.join()
+        sizes = child.result()
+    assert len(sizes) == 2000
+    assert_flat(sizes)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_over_all_of_wikitext2_where_gpt2_gives_its_published_perplexity(backend, real_data):
+    arguments = ["loss", "openai-community/gpt2", "--data", real_data("wikitext2-test.txt")]
+    model = f"{backend}_gpt.backend.{backend.title()}Model"
+    with Child(watched, [*arguments, "--backend", backend, "--json"], model, "score") as child:
+        child.process.join()
+        sizes, scored = child.result(), json.loads(child.wait().out)
+    print(scored)
+    assert (scored["tokens"], round(scored["perplexity"], 2)) == (287_643, 29.94)
+    assert_flat(sizes)
