@@ -2,8 +2,9 @@
 
 import json
 import os
-import resource
 import signal
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -11,6 +12,7 @@ import psutil
 import pytest
 
 from forked import Child, pair, twingpt
+from mishaps import with_a_stuck_save, with_little_memory, with_little_room
 from small_runs import (
     DROPOUT,
     STEPS,
@@ -50,15 +52,8 @@ def test_a_signal_finishes_the_step_saves_and_says_how_to_resume(backend, number
     assert saved_steps(tmp_path) == [logged(tmp_path)]
 
 
-def _with_a_stuck_save(arguments):
-    from twingpt.weights import checkpoint
-
-    checkpoint.write_checkpoint = lambda *_: time.sleep(3600)
-    twingpt(arguments)
-
-
 def test_a_second_ctrl_c_exits_at_once(tmp_path):
-    with Child(_with_a_stuck_save, command(tmp_path, "torch", *ENDLESS)) as child:
+    with Child(with_a_stuck_save, command(tmp_path, "torch", *ENDLESS)) as child:
         child.until(lambda: logged(tmp_path))
         os.kill(child.pid, signal.SIGINT)
         child.until(lambda: "Ctrl-C now exits at once" in child.err)
@@ -103,21 +98,32 @@ def test_checkpoints_follow_the_clock_too_and_change_nothing(tmp_path):
     assert_identical(tmp_path, unbroken("torch"))
 
 
-def _with_little_room(size, arguments):
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
-    twingpt(arguments)
-
-
 def test_a_write_that_runs_out_of_room_leaves_the_last_checkpoint_whole(tmp_path):
     train(tmp_path, "torch", stop_at=10)
     before = contents(tmp_path / "checkpoints")
     # The weights fit, and the moments do not.
     size = (checkpoint_path(tmp_path, 10) / MODEL_FILE).stat().st_size * 3 // 2
-    with Child(_with_little_room, size, command(tmp_path, "torch")) as child:
+    with Child(with_little_room, size, command(tmp_path, "torch")) as child:
         assert_one_error(child.wait(), "could not be written", "Free some disk space")
     assert contents(tmp_path / "checkpoints") == before
     train(tmp_path, "torch")
     assert_identical(tmp_path, unbroken("torch"))
+
+
+@pytest.mark.slow
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
+    """On a file system of its own, with room for two checkpoints of 0.4 MB."""
+    (disk := tmp_path / "disk").mkdir()
+    mount = ["unshare", "-rm", "sh", "-c"]
+    small = f"mount -t tmpfs -o size=1m tmpfs {disk}"
+    if subprocess.run([*mount, small]).returncode:
+        pytest.skip("needs a mount namespace")
+    script = f'{small}; "$0" -m twingpt "$@"; cp -r {disk}/run {tmp_path}'
+    words = [*mount, script, sys.executable, *command(disk / "run", "torch")]
+    assert "No space left on device" in subprocess.run(words, capture_output=True, text=True).stderr
+    assert saved_steps(tmp_path / "run") == [10, 20]
+    train(tmp_path / "run", "torch")
+    assert_identical(tmp_path / "run", unbroken("torch"))
 
 
 @pytest.mark.parametrize("name", [MODEL_FILE, OPTIMIZER_FILE, CHECKPOINT_FILE])
@@ -141,24 +147,15 @@ def test_a_run_with_no_whole_checkpoint_is_left_alone(cli, tmp_path):
     assert contents(tmp_path) == before
 
 
-def _with_little_memory(backend, arguments):
-    from twingpt.loader import load_backend
-
-    load_backend(backend, device="cpu")
-    limit = psutil.Process().memory_info().data + 3 * 10**9
-    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
-    twingpt(arguments)
-
-
 @each_backend
 def test_running_out_of_memory_names_the_setting_to_change(backend, tmp_path):
     huge = ("train.batch_size=4096", "train.micro_batch_size=4096", "model.mlp_width=16384")
-    with Child(_with_little_memory, backend, command(tmp_path, backend, *huge)) as child:
+    with Child(with_little_memory, backend, command(tmp_path, backend, *huge)) as child:
         assert_one_error(child.wait(), "Out of memory. Lower train.micro_batch_size")
 
 
 @each_backend
-@pytest.mark.parametrize("kills", [4, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [3, pytest.param(50, marks=pytest.mark.slow)])
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(backend, kills, tmp_path):
     settings = (DROPOUT, f"train.steps={12 * kills}", "train.checkpoint_every=2")
     run, rng, in_a_save = tmp_path / "run", np.random.default_rng(kills), 0

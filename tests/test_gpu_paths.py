@@ -73,7 +73,7 @@ def test_torch_prefers_the_kernel_that_suits_the_card(capability, precision, ker
 def test_the_jax_step_lowers_for_cuda(precision, cudnn, monkeypatch):
     # Only the checks for a card and its library are stood in for.
     fused = "jax._src.cudnn.fused_attention_stablehlo"
-    monkeypatch.setattr(f"{fused}.check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(f"{fused}.check_cudnn_version", lambda: 91500)
     monkeypatch.setattr(f"{fused}.check_compute_capability", lambda *_: True)
     monkeypatch.setattr(f"{fused}.is_cuda_compute_capability_equal", lambda *_: True)
     model, config = as_on_a_gpu(precision=precision, cudnn=cudnn), OptimizerConfig()

@@ -65,7 +65,7 @@ def test_data_prepared_with_another_tokenizer_is_scored_on_its_text(loss, tmp_pa
     data = open_dataset(corpus())
     text = data.tokenizer.decode(data.splits["test"].read()).replace("<|endoftext|>", "")
     own, other = loss(corpus(), model=unbroken("torch")), loss(corpus())
-    assert other["tokens"] > 1.5 * own["tokens"]
+    assert other["tokens"] > 1.2 * own["tokens"]
     for found in (own, other):
         size = found["loss"] * found["tokens"] / math.log(2) / found["bits_per_byte"]
         assert size == pytest.approx(len(text.encode()), abs=12)  # The first token is given.

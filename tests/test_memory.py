@@ -2,32 +2,14 @@
 
 import json
 
-import psutil
 import pytest
 
-from forked import Child, twingpt
+from forked import Child
+from mishaps import watched
 from support import BACKENDS
 from twingpt.data.prepare import prepare
 
 pytestmark = pytest.mark.slow
-
-
-def watched(arguments, owner, method):
-    """Run a command, and return the process's megabytes at each call of that method."""
-    import importlib
-
-    module, name = owner.rsplit(".", 1)
-    kind, sizes = getattr(importlib.import_module(module), name), []
-    real = getattr(kind, method)
-
-    def call(*given):
-        sizes.append(psutil.Process().memory_info().rss / 1e6)
-        return real(*given)
-
-    setattr(kind, method, call)
-    with pytest.raises(SystemExit):
-        twingpt(arguments)
-    return sizes
 
 
 def assert_flat(sizes):

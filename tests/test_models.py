@@ -201,7 +201,10 @@ def test_the_frameworks_inits_are_their_own_defaults():
         ),
     }
     for init, (matrix, table) in defaults.items():
-        ours = initial_weights(config.changed(init=init, embedding_init=init), 0)
+        matrix, ours = (
+            np.asarray(matrix),
+            initial_weights(config.changed(init=init, embedding_init=init), 0),
+        )
         up = ours["blocks.0.mlp.up.weight"]
         assert (up.std(), up.max()) == pytest.approx((matrix.std(), matrix.max()), rel=0.03)
         assert ours["token_embedding.weight"].std() == pytest.approx(float(table.std()), rel=0.05)

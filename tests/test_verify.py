@@ -147,7 +147,7 @@ def test_a_bug_in_both_backends_passes_parity_but_not_check(monkeypatch):
     [
         ({"norm": "layernorm_std"}, {"transformers"}),
         ({"init": "torch", "embedding_init": "torch"}, {"first loss"}),
-        ({"layers": 0, "positions": "none"}, {"transformers", "memorise", "recite"}),
+        ({"layers": 0, "positions": "none"}, {"memorise", "recite"}),
     ],
 )
 def test_a_check_that_does_not_hold_for_a_config_is_not_called_passed(changes, idle):

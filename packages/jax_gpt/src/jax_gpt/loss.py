@@ -11,12 +11,13 @@ from jaxtyping import Bool, Float, Int
 from jax_gpt.layers import Head
 from twingpt.backend import IGNORE
 
-# Logits in one chunk. A CPU wants them near its cache; a GPU wants few, large kernels.
-CHUNK_LOGITS = {"cpu": 2**24, "gpu": 2**28}
+# Logits in one chunk: enough rows to repay reading the head, and on a GPU few, large kernels.
+CHUNK_LOGITS = {"cpu": 2**25, "gpu": 2**28}
 
 
 def chunk_rows(vocab: int, platform: str) -> int:
-    return max(1, CHUNK_LOGITS.get(platform, 2**28) // vocab)
+    rows = max(1, CHUNK_LOGITS.get(platform, 2**28) // vocab)
+    return min(rows, 512) if platform == "cpu" else rows
 
 
 def token_scores(
@@ -26,7 +27,9 @@ def token_scores(
 
     def score(part: Array, wanted: Array) -> tuple[Array, Array]:
         logits = head(part)
-        return _losses(logits, wanted), logits.argmax(-1) == wanted
+        picked = jnp.take_along_axis(logits, jnp.maximum(wanted, 0)[:, None], -1)[:, 0]
+        is_top = (picked == logits.max(-1)) & (wanted != IGNORE)
+        return _losses_and_softmax(logits, wanted)[0], is_top
 
     def skip(_: Array, wanted: Array) -> tuple[Array, Array]:
         return jnp.zeros(wanted.shape), jnp.zeros(wanted.shape, bool)
@@ -55,23 +58,23 @@ def chunked_loss(
     vocab = len(head.weight)
     padding = 0 if platform == "cpu" else -vocab % 128
 
-    def chunk_loss(part: Array, table: tuple[Array, Array | None], wanted: Array) -> Array:
-        logits = Head(*table, head.cap, head.dtype)(part)
-        if padding:
-            logits = jnp.where(jnp.arange(vocab + padding) < vocab, logits, -jnp.inf)
-        return scale * _losses(logits, wanted).sum()
+    def forward(hidden: Array, table: tuple[Array, Array | None]) -> tuple[Array, Any]:
+        padded = Head(table[0].astype(head.dtype), table[1], head.cap, head.dtype)
 
-    def forward(hidden: Array, table: Any) -> tuple[Array, Any]:
         def add_chunk(sums: Any, chunk: tuple[Array, Array]) -> tuple[Any, Array]:
-            loss, (d_part, d_table) = jax.value_and_grad(chunk_loss, (0, 1))(
-                chunk[0], table, chunk[1]
-            )
-            return jax.tree.map(jnp.add, sums, (loss, d_table)), d_part
+            part, wanted = chunk[0].astype(head.dtype), chunk[1]
+            loss, d_logits = _loss_and_gradient(padded(part), wanted, scale, head.cap, vocab)
+            d_bias = None if padded.bias is None else d_logits.sum(0)
+            d_logits = d_logits.astype(head.dtype)
+            # The head's gradient is kept transposed: the other way, XLA would copy the logits.
+            d_turned = jnp.matmul(part.T, d_logits, preferred_element_type=jnp.float32)
+            d_part = jnp.matmul(d_logits, padded.weight, preferred_element_type=jnp.float32)
+            return jax.tree.map(jnp.add, sums, (loss, d_turned, d_bias)), d_part
 
-        zeros = (jnp.zeros(()), jax.tree.map(jnp.zeros_like, table))
+        zeros = jax.tree.map(jnp.zeros_like, (scale, table[0].T, table[1]))
         chunks = _chunks(hidden, targets, chunk_rows(vocab, platform))
-        (total, d_table), d_parts = jax.lax.scan(add_chunk, zeros, chunks)
-        return total, (d_parts.reshape(-1, hidden.shape[1])[: len(hidden)], d_table)
+        (total, d_turned, d_bias), d_parts = jax.lax.scan(add_chunk, zeros, chunks)
+        return total, (d_parts.reshape(-1, hidden.shape[1])[: len(hidden)], (d_turned.T, d_bias))
 
     def backward(gradients: Any, d_total: Array) -> Any:
         return jax.tree.map(lambda gradient: gradient * d_total, gradients)
@@ -83,12 +86,30 @@ def chunked_loss(
     return total
 
 
-def _losses(
+def _loss_and_gradient(
+    logits: Float[Array, "rows padded_vocab"],
+    wanted: Int[Array, " rows"],
+    scale: Float[Array, ""],
+    cap: float,
+    vocab: int,
+) -> tuple[Float[Array, ""], Float[Array, "rows padded_vocab"]]:
+    """By hand, since autodiff makes several more passes over the logits."""
+    ids, shares = jnp.arange(logits.shape[1]), (wanted != IGNORE) * scale
+    losses, softmax = _losses_and_softmax(
+        jnp.where(ids < vocab, logits, -jnp.inf) if len(ids) > vocab else logits, wanted
+    )
+    d_logits = (softmax - (ids == wanted[:, None])) * shares[:, None]
+    return (losses * shares).sum(), d_logits * (1 - (logits / cap) ** 2) if cap else d_logits
+
+
+def _losses_and_softmax(
     logits: Float[Array, "rows vocab"], wanted: Int[Array, " rows"]
-) -> Float[Array, " rows"]:
-    # A comparison, where indexing would make the gradient a scatter that nothing fuses with.
-    picked = jnp.where(jnp.arange(logits.shape[1]) == wanted[:, None], logits, 0).sum(-1)
-    return jnp.where(wanted != IGNORE, jax.nn.logsumexp(logits, -1) - picked, 0)
+) -> tuple[Float[Array, " rows"], Float[Array, "rows vocab"]]:
+    top = logits.max(-1, keepdims=True)
+    weights = jnp.exp(logits - top)
+    total = weights.sum(-1, keepdims=True)
+    picked = jnp.take_along_axis(logits, jnp.maximum(wanted, 0)[:, None], -1)
+    return jnp.where(wanted != IGNORE, (top - picked + jnp.log(total))[:, 0], 0), weights / total
 
 
 def _chunks(hidden: Array, targets: Array, limit: int) -> tuple[Array, Array]:
