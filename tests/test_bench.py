@@ -7,10 +7,14 @@ import sys
 import pytest
 
 from small_runs import assert_one_error, book
+from support import InProcess
+from twingpt.compare import probing
+from twingpt.compare.bench import running, timing
 from twingpt.compare.bench.results import BENCH_FILE, Bench, Race, Timing, forward_flops
 from twingpt.settings import load_config
 
 
+@pytest.mark.slow
 def test_a_race_gives_a_record_a_table_a_chart_and_traces(cli, tmp_path):
     options = ["--task", "train", "--rounds", 1, "--no-compiled-peer", "--profile", "--json"]
     outcome = cli("bench", "tiny", *options, "--device", "cpu", "--out", tmp_path)
@@ -28,10 +32,21 @@ def test_a_race_gives_a_record_a_table_a_chart_and_traces(cli, tmp_path):
     assert (tmp_path / "report/speed.png").is_file()
 
 
-@pytest.mark.slow
-def test_every_task_runs(cli, tmp_path):
+def test_every_task_runs(cli, tmp_path, monkeypatch):
+    """In this process, and so with one contender at a time."""
+    race = running.race
+
+    def one_by_one(contenders, *options):
+        return timing.Outcome([race([one], *options).timings[0] for one in contenders])
+
+    monkeypatch.setattr(running, "race", one_by_one)
+    monkeypatch.setattr(timing, "ROUND_SECONDS", 0)
+    monkeypatch.setattr(timing, "_matmul_flops", lambda: 0.0)
+    for module in (timing, probing):
+        monkeypatch.setattr(module, "Worker", InProcess)
     (text := tmp_path / "book.txt").write_text(book())
     options = ["--rounds", 1, "--data", text, "--out", tmp_path / "out", "--json"]
+    options += ["--backend", "torch", "--no-compiled-peer", "--device", "cpu"]
     outcome = cli("bench", "tiny", *options)
     tables = json.loads(outcome.out)["sections"][0]
     assert all(tables[task] for task in ("train", "score", "decode", "cache", "loop", "prepare"))

@@ -30,11 +30,18 @@ class Report:
 
 def make_report(folders: Sequence[Path], out: Path | None = None) -> Report:
     """With `out`, nothing else is written. Without, each run gets its own charts too."""
-    found = _distinct([inner for folder in folders for inner in _reportable(folder)])
-    runs, sections = {}, []
-    for name, folder in _named(found).items():
+    sections = read_sections(folders)
+    for name, folder in _found(folders).items():
+        if out is None and (folder / RUN_FILE).is_file():
+            write_run_charts(LoggedRun.read(name, folder), folder)
+    return Report(sections, write_report(sections, out or folders[0] / REPORT_FOLDER))
+
+
+def read_sections(folders: Sequence[Path]) -> list[Section]:
+    runs, sections = [], []
+    for name, folder in _found(folders).items():
         if (folder / RUN_FILE).is_file():
-            runs[folder] = LoggedRun.read(name, folder)
+            runs.append(LoggedRun.read(name, folder))
         elif (folder / RESULTS_FILE).is_file():
             sections.append(results_section(name, folder))
         elif (folder / STUDY_FILE).is_file():
@@ -43,11 +50,11 @@ def make_report(folders: Sequence[Path], out: Path | None = None) -> Report:
             sections.append(bench_section(folder))
         else:
             sections.append(judging_section(name, folder))
-    sections = run_sections(list(runs.values())) + sections
-    if out is None:
-        for folder, logged in runs.items():
-            write_run_charts(logged, folder)
-    return Report(sections, write_report(sections, out or folders[0] / REPORT_FOLDER))
+    return run_sections(runs) + sections
+
+
+def _found(folders: Sequence[Path]) -> dict[str, Path]:
+    return _named(_distinct([inner for folder in folders for inner in _reportable(folder)]))
 
 
 def _reportable(folder: Path) -> list[Path]:

@@ -1,0 +1,118 @@
+"""Rewrite the generated parts of the docs, from the code and from the committed results.
+
+A page asks for one with `<!-- generated: NAME ARGUMENT... -->`, and ends it with `<!-- end -->`.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import typer
+from pydantic import BaseModel, TypeAdapter
+
+from twingpt.cli import app
+from twingpt.compare.study.settings import Study, Variant
+from twingpt.config import ModelConfig, OptimizerConfig, TrainConfig
+from twingpt.evals.suite.settings import LossSettings, ModelEntry, Suite, TuningSettings
+from twingpt.report.document import Section, table_markdown
+from twingpt.report.folders import read_sections
+
+ROOT = Path(__file__).resolve().parent.parent
+MARKED = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+SCHEMAS = [ModelConfig, OptimizerConfig, TrainConfig, Study, Variant]
+SCHEMAS += [Suite, ModelEntry, LossSettings, TuningSettings]
+
+
+def commands() -> str:
+    group: Any = typer.main.get_command(app)
+    parts = []
+    for name, command in group.commands.items():
+        rows = [
+            (
+                f"`{' / '.join(p.opts + p.secondary_opts) if p.opts[0][0] == '-' else p.metavar}`",
+                "required" if p.required else _shown(p.default),
+                p.help or "",
+            )
+            for p in command.params
+        ]
+        parts += [f"## {name}", command.help, _table(("Argument", "Default", "Meaning"), rows)]
+    return "\n\n".join(parts)
+
+
+def settings(name: str) -> str:
+    schema: type[BaseModel] = next(one for one in SCHEMAS if one.__name__ == name)
+    rows = [
+        (
+            f"`{key}`",
+            _values(TypeAdapter(field.rebuild_annotation()).json_schema()),
+            "required" if field.is_required() else _shown(field.default),
+            field.description or "",
+        )
+        for key, field in schema.model_fields.items()
+    ]
+    return _table(("Key", "Values", "Default", "Meaning"), rows)
+
+
+def results(folder: str, *names: str) -> str:
+    """Tables of a committed record, by name, as `twingpt report` makes them."""
+    tables = {table.name: table for table in _section(folder).tables}
+    return "\n\n".join(table_markdown(replace(tables[name], title="")) for name in names)
+
+
+def _section(folder: str) -> Section:
+    (section,) = read_sections([ROOT / "evals/results" / folder])
+    return section
+
+
+def _values(schema: dict[str, Any]) -> str:
+    if "anyOf" in schema:
+        return " or ".join(_values(one) for one in schema["anyOf"] if one.get("type") != "null")
+    if choices := schema.get("enum", [schema["const"]] if "const" in schema else []):
+        return ", ".join(f"`{str(choice).lower()}`" for choice in choices)
+    words = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "up to"}
+    words["exclusiveMaximum"] = "below"
+    limits = [f"{word} {schema[key]:,.0f}" for key, word in words.items() if key in schema]
+    kind = schema.get("type", "object")
+    return " ".join([{"array": "list", "object": "table"}.get(kind, kind), *limits])
+
+
+def _shown(default: object) -> str:
+    if isinstance(default, bool):
+        return f"`{str(default).lower()}`"
+    if isinstance(default, tuple) and default:
+        return f"`{list(default)}`"
+    return f"`{default}`" if isinstance(default, int | float | str | Path) and default != "" else ""
+
+
+def _table(header: tuple[str, ...], rows: list[Any]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(" ".join(c.split()) for c in line) + " |" for line in lines)
+
+
+GENERATORS: dict[str, Callable[..., str]] = {
+    "commands": commands,
+    "settings": settings,
+    "results": results,
+}
+
+
+def pages() -> Iterator[tuple[Path, str]]:
+    """Each page, with the text that it should have."""
+
+    def filled(found: re.Match[str]) -> str:
+        name, *arguments = found[2].split()
+        return f"{found[1]}\n{GENERATORS[name](*arguments)}\n\n{found[3]}"
+
+    for page in [ROOT / "README.md", ROOT / "evals/README.md", *ROOT.glob("docs/**/*.md")]:
+        yield page, MARKED.sub(filled, page.read_text(encoding="utf-8"))
+
+
+if __name__ == "__main__":
+    for page, text in pages():
+        page.write_text(text, encoding="utf-8")
+    for record in (ROOT / "evals/results").iterdir():
+        for chart in _section(record.name).charts:
+            if (record / f"{chart.name}.png").exists():  # Only those that a page shows.
+                (record / f"{chart.name}.png").write_bytes(chart.png)
