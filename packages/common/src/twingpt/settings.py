@@ -135,17 +135,17 @@ def flattened(table: Table, prefix: str = "") -> Iterator[tuple[str, object]]:
             yield prefix + key, value
 
 
-def _keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
+def setting_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in schema.model_fields.items():
         key = prefix + (field.alias or name)
         yield key
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
-                yield from _keys(kind, f"{key}.")
+                yield from setting_keys(kind, f"{key}.")
 
 
 def _explain(schema: type[BaseModel], error: ErrorDetails) -> str:
-    known = list(_keys(schema))
+    known = list(setting_keys(schema))
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
     if error["type"] == "extra_forbidden":
         leaf = key.rpartition(".")[2]

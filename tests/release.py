@@ -1,0 +1,118 @@
+"""Record what this release stores and offers, for every later one to be tested against.
+
+    python tests/release.py
+
+The model has a few thousand numbers, and all text is model-written.
+"""
+
+import inspect
+import json
+import shutil
+import sys
+from contextlib import chdir, suppress
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from unittest import mock
+
+import typer
+from pydantic import BaseModel
+
+import jax_gpt
+import torch_gpt
+import twingpt
+from small_runs import book
+from twingpt.cli import app, main
+from twingpt.compare.study.settings import Study, Variant
+from twingpt.config import Config
+from twingpt.evals.suite.settings import Suite
+from twingpt.settings import PRESETS, setting_keys
+
+RELEASED = Path(__file__).parent / "released"
+CONFIG = """
+model = { context = 16, width = 4, layers = 1, heads = 2 }
+optimizer = { name = "muon", lr = 0.02 }
+train = { steps = 6, batch_size = 2, precision = "fp32", eval_every = 3, sample_tokens = 2 }
+"""
+STUDY = """
+preset = "config.toml"
+seeds = [0, 1]
+backends = ["torch"]
+grid.optimizer.lr = [0.02, 0.04]
+"""
+TRAIN = "train config.toml --data data --device cpu --out run"
+# Run again by a later release, none of these may find any work to do.
+FINISHED = [
+    "prepare book.txt --vocab-size 260 --val-share 0.2 --test-share 0.2 --out data",
+    "study study.toml --data data --device cpu --out study",
+    "eval offline checkpoint --data data --device cpu --out eval --set ift.data=rows.json "
+    "--set ift.max_epochs=1 --set ift.max_new_tokens=2",
+    "judge answers.json --judge llm --base-url http://127.0.0.1:9/v1 --out judged",
+]
+
+
+def surface():
+    """Every public name, flag and key, as a line of text."""
+    lines = [f"preset {path.stem}" for path in PRESETS.glob("*.toml")]
+    for name, command in typer.main.get_command(app).commands.items():
+        for place, one in enumerate(command.params):
+            words = one.opts + one.secondary_opts if one.opts[0][0] == "-" else [f"#{place}"]
+            lines += [f"command {name} {word}" + " required" * one.required for word in words]
+    for schema in (Config, Study, Variant, Suite):
+        lines += [f"key {schema.__name__} {key}" for key in setting_keys(schema)]
+    for module in (twingpt, torch_gpt, jax_gpt):
+        for name in module.__all__:
+            lines += _described(f"{module.__name__}.{name}", getattr(module, name))
+    return sorted(lines)
+
+
+def _described(name, thing):
+    yield name
+    if inspect.isclass(thing) and (issubclass(thing, BaseModel) or is_dataclass(thing)):
+        keys = [one.name for one in fields(thing)] if is_dataclass(thing) else thing.model_fields
+        yield from (f"{name}.{key}" for key in keys if key[0] != "_")
+        for key, member in vars(thing).items():
+            if key[0] != "_" and (inspect.isfunction(member) or isinstance(member, property)):
+                yield from _described(f"{name}.{key}", member)
+    elif inspect.isfunction(thing) or name.endswith(".GPT"):
+        given = inspect.signature(thing.__init__ if inspect.isclass(thing) else thing).parameters
+        for place, one in enumerate(given.values()):
+            how = place if one.kind == one.POSITIONAL_OR_KEYWORD else one.kind.name.lower()
+            yield f"{name}({one.name}, {how})" + " required" * (one.default is one.empty)
+
+
+def run(command):
+    sys.argv = ["twingpt", *command.split()]
+    with suppress(SystemExit):
+        main()
+
+
+def record():
+    Path("surface.txt").write_text("\n".join(surface()) + "\n")
+    Path("book.txt").write_text(book()[:2500])
+    Path("config.toml").write_text(CONFIG)
+    Path("study.toml").write_text(STUDY)
+    rows = [
+        {"instruction": f"Say {n}.", "output": str(n), "model_response": "1"} for n in range(12)
+    ]
+    Path("rows.json").write_text(json.dumps(rows))
+    Path("answers.json").write_text(json.dumps(rows[:2]))
+    run(FINISHED[0])
+    run(f"{TRAIN}-unbroken")
+    run(f"{TRAIN} --stop-at 3")
+    for layout in ("checkpoint", "torch", "jax"):
+        run(f"convert run-unbroken --to {layout} --out {layout}")
+    reply = mock.AsyncMock(return_value='{"Model 1": {"score": 70}}')
+    with mock.patch("twingpt.evals.judging.endpoint.Endpoint.reply", reply):
+        for command in FINISHED[1:]:
+            run(command)
+    run("bench config.toml --task cache --backend torch --rounds 1 --out bench")
+    for folder in [*Path().glob("*/report"), Path("run-unbroken/checkpoints")]:
+        shutil.rmtree(folder)
+    for lock in Path().rglob(".lock"):
+        lock.unlink()
+
+
+if __name__ == "__main__":
+    (folder := RELEASED / twingpt.__version__).mkdir(parents=True)
+    with chdir(folder):
+        record()

@@ -1,0 +1,66 @@
+"""What a released version stored still opens, and what it offered is still there."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from model_files import edit_json
+from release import FINISHED, RELEASED, TRAIN, surface
+from small_runs import assert_one_error, gap
+from support import BACKENDS
+from twingpt.training.runs import Run
+
+
+@pytest.fixture(params=sorted(RELEASED.iterdir()), ids=lambda folder: folder.name, autouse=True)
+def release(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "release"))
+
+
+def test_no_name_flag_or_key_has_gone_and_none_has_become_required():
+    def owner(line):
+        return " ".join(line.split()[:2]) if line.startswith("command") else line.partition("(")[0]
+
+    then, now = set(Path("surface.txt").read_text().splitlines()), set(surface())
+    assert not {line for line in then - now if line.removesuffix(" required") not in now}
+    owners = set(map(owner, then))
+    assert not {line for line in now - then if line.endswith(" required") and owner(line) in owners}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_run_resumes_onto_the_curve_that_it_had_then(backend, cli):
+    assert "resuming after step 3" in cli(*TRAIN.split(), "--backend", backend).err
+    assert gap(Path("run"), Path("run-unbroken")) < 1e-5
+
+
+@pytest.mark.parametrize("model", ["checkpoint", "torch", "jax"])
+def test_a_converted_model_gives_the_loss_that_it_gave_then(model, cli):
+    found = json.loads(cli("loss", model, "--data", "data", "--device", "cpu", "--json").out)
+    assert found["loss"] == pytest.approx(
+        Run.read(Path("run-unbroken/run.json")).test.loss, abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("command", FINISHED, ids=lambda command: command.split()[0])
+def test_finished_work_is_not_done_again(command, cli, monkeypatch):
+    for work in (
+        "evals.suite.running.Worker",
+        "compare.study.running.Worker",
+        "data.prepare._fill",
+    ):
+        monkeypatch.setattr(f"twingpt.{work}", None)
+    monkeypatch.setattr("twingpt.evals.judging.llm._ask_all", None)
+    outcome = cli(*command.split())
+    assert outcome.code == 0, outcome.err
+
+
+def test_every_result_can_be_reported(cli):
+    outcome = cli("report", "run", "study", "eval", "judged", "bench", "--json")
+    assert len(json.loads(outcome.out)["sections"]) == 5
+
+
+def test_a_file_from_a_later_release_is_refused_and_left_alone(cli):
+    edit_json(file := Path("run/checkpoints/step-00000003/checkpoint.json"), format_version=99)
+    assert_one_error(cli(*TRAIN.split()), "format version 99", "Upgrade twingpt")
+    assert file.is_file()
