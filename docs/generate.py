@@ -21,7 +21,7 @@ from twingpt.report.folders import read_sections
 
 ROOT = Path(__file__).resolve().parent.parent
 MARKED = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
-SCHEMAS = [ModelConfig, OptimizerConfig, TrainConfig, Study, Variant]
+SCHEMAS: list[type[BaseModel]] = [ModelConfig, OptimizerConfig, TrainConfig, Study, Variant]
 SCHEMAS += [Suite, ModelEntry, LossSettings, TuningSettings]
 
 
@@ -42,7 +42,7 @@ def commands() -> str:
 
 
 def settings(name: str) -> str:
-    schema: type[BaseModel] = next(one for one in SCHEMAS if one.__name__ == name)
+    schema = next(one for one in SCHEMAS if one.__name__ == name)
     rows = [
         (
             f"`{key}`",

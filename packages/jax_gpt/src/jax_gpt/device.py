@@ -39,7 +39,10 @@ class Runtime:
     def matmuls(self) -> AbstractContextManager[None]:
         """Forbid TF32, JAX's default on a GPU, where fp32 was asked for. It acts when tracing."""
         exact = self.precision == "fp32" and self.platform != "cpu"
-        return jax.default_matmul_precision("highest" if exact else None)
+        setting: AbstractContextManager[None] = jax.default_matmul_precision(
+            "highest" if exact else None
+        )
+        return setting
 
 
 def prepare_process(options: BackendOptions) -> None:

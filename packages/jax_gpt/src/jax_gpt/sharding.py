@@ -35,7 +35,7 @@ class World:
         """Of a weight or a moment: cut along the first axis that the devices divide, if any."""
         for axis, length in enumerate(shape if self.sharded else ()):
             if length % self.size == 0:
-                return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, AXIS))  # type: ignore[arg-type]
+                return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, AXIS))
         return NamedSharding(self.mesh, WHOLE)
 
     def put(self, array: NDArray[Any], spec: PartitionSpec | None = None) -> Array:
@@ -45,7 +45,7 @@ class World:
         return jax.make_array_from_callback(
             array.shape,
             sharding,
-            lambda index: np.array(array[index], order="C"),  # type: ignore[index]
+            lambda index: np.array(array[index], order="C"),
         )
 
     def constrain(self, tree: Any) -> Any:

@@ -66,7 +66,7 @@ def attend(
     dropout: float,
 ) -> Float[Tensor, "batch heads time value_dim"]:
     if q.is_cpu and q.requires_grad and not dropout and q.shape[2] <= MAX_TIME:
-        mixed: Tensor = BlockedAttention.apply(q, k, v)
+        mixed: Tensor = BlockedAttention.apply(q, k, v)  # type: ignore[no-untyped-call]
         return mixed
     groups = q.shape[1] // k.shape[1]
     if groups > 1 and q.is_cuda and q.dtype == torch.float32:

@@ -58,10 +58,16 @@ class BlockedAttention(torch.autograd.Function):
 
 def _fold(x: Float[Tensor, "batch heads time dim"], kv_heads: int) -> Float[Tensor, "n rows dim"]:
     """A group's queries at each time become rows that follow each other, and share their keys."""
-    return x.unflatten(1, (kv_heads, -1)).transpose(2, 3).contiguous().flatten(2, 3).flatten(0, 1)
+    return (
+        torch.unflatten(x, 1, (kv_heads, -1))
+        .transpose(2, 3)
+        .contiguous()
+        .flatten(2, 3)
+        .flatten(0, 1)
+    )
 
 
 def _unfold(
     x: Float[Tensor, "n rows dim"], kv_heads: int, time: int
 ) -> Float[Tensor, "batch heads time dim"]:
-    return x.unflatten(0, (-1, kv_heads)).unflatten(2, (time, -1)).transpose(2, 3).flatten(1, 2)
+    return x.view(-1, kv_heads, time, x.shape[1] // time, x.shape[2]).transpose(2, 3).flatten(1, 2)

@@ -109,5 +109,5 @@ class Block(nn.Module):
 
     def _join(self, x: Tensor, branch: Tensor) -> Tensor:
         # The stream keeps its own type, fp32, when the branch ran in half precision.
-        branch = self.dropout(branch)
-        return x + branch if self.shortcuts else branch.to(x.dtype)
+        kept: Tensor = self.dropout(branch)
+        return x + kept if self.shortcuts else kept.to(x.dtype)

@@ -32,9 +32,10 @@ class World:
         """Leave each process its share of every tensor, cut along the first axis."""
         if not self.sharded:
             return
+        from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
-        mesh = dist.init_device_mesh(device.type, (self.size,))
+        mesh = init_device_mesh(device.type, (self.size,))
         for block in model.blocks:
             fully_shard(block, mesh=mesh)
         # The head is used after `hidden` has returned, so the root's tensors must stay whole.

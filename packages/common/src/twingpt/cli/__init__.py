@@ -1,6 +1,7 @@
 """The command line. Commands import their work when called, so that `--help` is quick."""
 
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -24,7 +25,7 @@ from twingpt.cli.train import train
 from twingpt.errors import UserError, explain_failure
 from twingpt.version import __version__
 
-COMMANDS = [
+COMMANDS: list[Callable[..., None]] = [
     prepare,
     train,
     loss,

@@ -33,4 +33,4 @@ def probabilities(
     places = np.searchsorted(pairs, asked).clip(max=len(pairs) - 1)
     kept = np.where(pairs[places] == asked, counts[places] - DISCOUNT, 0)
     smoothed = (kept + DISCOUNT * followers * fallback) / np.maximum(totals, 1)
-    return np.where(totals > 0, smoothed, fallback)
+    return np.asarray(np.where(totals > 0, smoothed, fallback), np.float64)

@@ -61,7 +61,7 @@ class Pretraining:
             config,
             overrides,
             vocab_size=datasets[0].manifest.vocab_size,
-            model=start and start.config,
+            model=start.config if start else None,
         )
         return cls(loaded, datasets, [weight / sum(weights) for weight in weights], start)
 
@@ -101,7 +101,7 @@ class Pretraining:
                 separator=first.manifest.separator,
                 data=[data.summary for data in self.datasets],
                 data_weights=self.weights,
-                origin=start and start.sha256,
+                origin=start.sha256 if start else None,
             ),
             steps=config.steps(count(config.model)),
             tokenizer=first.tokenizer,
@@ -111,7 +111,7 @@ class Pretraining:
                 else partial(initial_weights, config.model, config.train.seed)
             ),
             batch_at=batches.at,
-            validate=val and partial(validate, val),
+            validate=partial(validate, val) if val else None,
         )
 
     def held_out(self, split: Split, limit: int) -> Passage | None:

@@ -114,9 +114,9 @@ def settle(run: Path, wanted: Checkpoint) -> None:
                 f"{next(iter(damaged.values()))} {run} has no whole checkpoint to resume from; "
                 "to start afresh, choose another --out."
             )
-    for folder, error in damaged.items():
+    for folder, cause in damaged.items():
         aside = folder.rename(folder.with_name(f"damaged-{folder.name}-{uuid.uuid4().hex[:4]}"))
-        warn(f"{str(error).partition('. ')[0]}. It is kept as {aside}; using the one before.")
+        warn(f"{str(cause).partition('. ')[0]}. It is kept as {aside}; using the one before.")
     for leftover in (run / "checkpoints").glob(f"{PARTIAL}*"):
         shutil.rmtree(leftover)
 

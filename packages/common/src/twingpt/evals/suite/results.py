@@ -35,7 +35,7 @@ class BlockLosses(StoredRecord):
 
     @property
     def bits(self) -> NDArray[np.float64]:
-        return np.array(self.nats) / math.log(2)
+        return np.array([nats / math.log(2) for nats in self.nats])
 
 
 class ModelSummary(Record):
