@@ -9,7 +9,7 @@ from torch_gpt.loss import ChunkedLoss, fused_loss
 from torch_gpt.model import GPT
 from torch_gpt.optim import Optimizer
 from torch_gpt.sharding import World
-from twingpt.backend import Batch, OptimizerState, StepStats
+from twingpt.backend import IGNORE, Batch, OptimizerState, StepStats
 from twingpt.config import OptimizerConfig
 from twingpt.parameters import Tensors
 
@@ -37,8 +37,11 @@ class Objective(nn.Module):
     ) -> Float[Tensor, ""]:
         with self.runtime.autocast():
             hidden = self.model.hidden(inputs).flatten(0, 1)
-        head = self.model.output_head()
-        loss: Tensor = self.loss(hidden, *head, targets.flatten(), scale, self.runtime.dtype)
+        head, wanted = self.model.output_head(), targets.flatten()
+        # Prompts and padding need no logits. On a GPU, finding them would wait for the device.
+        if wanted.is_cpu and not (real := wanted != IGNORE).all():
+            hidden, wanted = hidden[real], wanted[real]
+        loss: Tensor = self.loss(hidden, *head, wanted, scale, self.runtime.dtype)
         return loss
 
 
