@@ -10,11 +10,9 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int
 
-from jax_gpt.layers import Rotation, dropout, make_linear, rotate, split, unit_rms
+from jax_gpt.blocked import blocked_attention
+from jax_gpt.layers import Rotation, dropout, make_linear, rotate, unit_rms
 from twingpt.config import ModelConfig
-
-QUERY_BLOCK = 128
-MAX_QUERY_BLOCKS = 8
 
 
 @jax.tree_util.register_dataclass
@@ -85,16 +83,10 @@ def attend(
     rate: float,
     key: Array | None,
 ) -> Float[Array, "batch time heads value_dim"]:
-    """In blocks of queries, each against the keys up to its end: that skips the masked half."""
-    time = q.shape[1]
-    size = max(QUERY_BLOCK, -(-time // MAX_QUERY_BLOCKS))
-    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
-    starts, blocks = range(0, time, size), []
-    for start, block_key in zip(starts, split(key, len(starts)), strict=True):
-        end = min(start + size, time)
-        visible = jnp.arange(end) <= jnp.arange(start, end)[None, :, None]
-        blocks.append(_mix(q[:, start:end], k[:, :, :end], v[:, :, :end], visible, rate, block_key))
-    return jnp.concatenate(blocks, axis=1)
+    if key is None or not rate:
+        return blocked_attention(q, k, v)
+    visible = jnp.tri(q.shape[1], dtype=bool)[None]
+    return _mix(q, k.swapaxes(1, 2), v.swapaxes(1, 2), visible, rate, key)
 
 
 def attend_to_cache(

@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
+from jax_gpt import matmul
 from twingpt.config import ModelConfig
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -48,6 +49,7 @@ def make_linear(
         outputs,
         use_bias=bias,
         dtype=dtype,
+        dot_general=matmul.linear,
         kernel_init=zeros if residual and config.zero_outputs else kernels[config.init],
         bias_init=uniform if config.init == "torch" else zeros,
         rngs=rngs,
@@ -96,7 +98,9 @@ class MLP(nnx.Module):
         self.kind = config.mlp
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        activation = ACTIVATIONS[self.kind]
+        activation = jax.checkpoint(
+            ACTIVATIONS[self.kind]
+        )  # Keep its input, and none of its parts.
         if self.gate is None:
             return self.down(activation(self.up(x)))
         return self.down(activation(self.gate(x)) * self.up(x))

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers.initialization import no_init_weights
 
 from twingpt.backend import Ids
 from twingpt.config import ModelConfig
@@ -39,9 +40,11 @@ def reference_model(config: ModelConfig, weights: Tensors) -> PreTrainedModel:
     target = family(config)
     twin = plan(config, target).config
     settings = AutoConfig.for_model(**target.files(twin, Notes())["config.json"])
-    model: PreTrainedModel = AutoModelForCausalLM.from_config(
-        settings, dtype=torch.float32, attn_implementation="sdpa"
-    )
+    with no_init_weights():
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+            settings, dtype=torch.float32, attn_implementation="sdpa"
+        )
+    model.tie_weights()
     tensors = target.names.write(twin, refit(weights, config, twin), tied_twice=True)
     model.load_state_dict({name: torch.from_numpy(tensor) for name, tensor in tensors.items()})
     model.eval()

@@ -72,8 +72,8 @@ def run_bench(request: Request, out: Path) -> Bench:
         races=[],
     )
     with tempfile.TemporaryDirectory() as scratch:
-        field = _Field(request, {info.precision for info, _ in found}, found[0][1], Path(scratch))
-        for empty, contenders in field.entries():
+        precisions = {info.name: info.precision for info, _ in found}
+        for empty, contenders in _Field(request, precisions, found[0][1], Path(scratch)).entries():
             title = "-".join(filter(None, [empty.task, empty.subject, empty.precision]))
             note(title)
             ran = race(
@@ -91,7 +91,7 @@ def run_bench(request: Request, out: Path) -> Bench:
 @dataclass(frozen=True)
 class _Field:
     request: Request
-    precisions: set[str]
+    precisions: dict[str, str]
     """What `auto` means to each backend."""
     on_gpu: bool
     scratch: Path
@@ -111,7 +111,7 @@ class _Field:
         overrides = [f"train.batch_size={rows}", *request.overrides]
         loaded, name = load_config(source, overrides, vocab_size=VOCAB_SIZE), Path(source).stem
         # On a CPU, `loss` and `generate` are timed as they run by default.
-        usual = self.precisions if task == "train" or self.on_gpu else {"fp32"}
+        usual = set(self.precisions.values()) if task == "train" or self.on_gpu else {"fp32"}
         asked = loaded.train.precision
         for precision in sorted(usual if asked == "auto" else {asked}):
             config = loaded.changed(train=loaded.train.changed(precision=precision))
@@ -120,7 +120,11 @@ class _Field:
                 flops = forward_flops(config.model, config.window) * (3 if task == "train" else 1)
                 shape = config.train.batch_size, config.window
                 empty = empty.model_copy(update={"flops_per_token": flops, "shape": shape})
-            ours = [self._ours(backend, backend, task, config) for backend in request.backends]
+            # A backend whose own choice is fp32 gains nothing from half precision here.
+            names = [
+                b for b in request.backends if precision in (asked, "fp32", self.precisions[b])
+            ]
+            ours = [self._ours(backend, backend, task, config) for backend in names]
             if task != "cache":
                 yield empty, [*ours, *self._peers(task, config)]
                 continue
@@ -145,7 +149,8 @@ class _Field:
             forms["transformers, compiled"] = True, not self.on_gpu
         for name, (compiled, allocator) in forms.items():
             build = partial(_peer, task, config, self.on_gpu, compiled, allocator)
-            yield Contender(name, build, self.request.pythons.get("torch"), is_peer=True)
+            environment = {} if allocator else {"GLIBC_TUNABLES": ""}
+            yield Contender(name, build, self.request.pythons.get("torch"), True, environment)
 
     def _loop(self, backend: str) -> Entry:
         with quiet():

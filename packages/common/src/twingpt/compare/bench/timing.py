@@ -30,6 +30,7 @@ class Contender:
     """It is called in the worker."""
     python: str | None = None
     is_peer: bool = False
+    environment: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -45,7 +46,8 @@ def race(contenders: Sequence[Contender], rounds: int, traces: Path | None) -> O
     ready: list[tuple[Contender, Worker, float, int]] = []
     with ExitStack() as stack:
         for contender in contenders:
-            worker = stack.enter_context(Worker(contender.python, ENVIRONMENT))
+            worker = Worker(contender.python, {**ENVIRONMENT, **contender.environment})
+            stack.enter_context(worker)
             try:
                 first, times, versions = worker.call(_start, contender.build, ROUND_SECONDS)
             except (UserError, RuntimeError) as error:

@@ -1,0 +1,77 @@
+"""Causal attention where no fused kernel applies, with a backward pass that keeps only the weights.
+
+Each block of queries meets only the keys up to its end, which skips the masked half.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from jax_gpt.matmul import transposed_product
+
+QUERY_BLOCK = 128
+MAX_QUERY_BLOCKS = 8
+
+
+def blocked_attention(
+    q: Float[Array, "batch time heads head_dim"],
+    k: Float[Array, "batch time kv_heads head_dim"],
+    v: Float[Array, "batch time kv_heads value_dim"],
+) -> Float[Array, "batch time heads value_dim"]:
+    (batch, time, heads, head_dim), kv_heads = q.shape, k.shape[2]
+
+    def fold(x: Array) -> Array:
+        """A group's queries at each time become rows that follow each other, and share keys."""
+        x = x.reshape(batch, time, kv_heads, -1, x.shape[-1]).swapaxes(1, 2)
+        return x.reshape(batch * kv_heads, -1, x.shape[-1])
+
+    mixed = _attend(fold(q * head_dim**-0.5), fold(k), fold(v))
+    return mixed.reshape(batch, kv_heads, time, -1).swapaxes(1, 2).reshape(batch, time, heads, -1)
+
+
+def _blocks(rows: int, time: int) -> list[tuple[slice, int]]:
+    """Each block's rows of queries, and how many keys it sees."""
+    size, groups = max(QUERY_BLOCK, -(-time // MAX_QUERY_BLOCKS)), rows // time
+    ends = [(start, min(start + size, time)) for start in range(0, time, size)]
+    return [(slice(start * groups, end * groups), end) for start, end in ends]
+
+
+def _forward(q: Array, k: Array, v: Array) -> tuple[Array, Any]:
+    times, weights, mixed = jnp.arange(q.shape[1]) // (q.shape[1] // k.shape[1]), [], []
+    for rows, end in _blocks(q.shape[1], k.shape[1]):
+        scores = jnp.matmul(q[:, rows], k[:, :end].mT, preferred_element_type=jnp.float32)
+        scores = jnp.where(jnp.arange(end) <= times[rows, None], scores, -jnp.inf)
+        weights.append(jax.nn.softmax(scores).astype(v.dtype))
+        mixed.append(weights[-1] @ v[:, :end])
+    output = jnp.concatenate(mixed, 1)
+    return output, (q, k, v, weights, output)
+
+
+def _backward(saved: Any, d_output: Array) -> tuple[Array, Array, Array]:
+    q, k, v, weights, output = saved
+    # The softmax's gradient subtracts each row's weighted mean, which is this cheaper sum.
+    means = (d_output.astype(jnp.float32) * output).sum(-1, keepdims=True)
+    d_q, d_k, d_v = [], jnp.zeros_like(k), jnp.zeros_like(v)
+    for (rows, end), weight in zip(_blocks(q.shape[1], k.shape[1]), weights, strict=True):
+        d_weight = jnp.matmul(d_output[:, rows], v[:, :end].mT, preferred_element_type=jnp.float32)
+        d_scores = (weight * (d_weight - means[:, rows])).astype(q.dtype)
+        later = (0, 0), (0, k.shape[1] - end), (0, 0)
+        d_q.append(d_scores @ k[:, :end])
+        d_k += jnp.pad(transposed_product(d_scores, q[:, rows]), later)
+        d_v += jnp.pad(transposed_product(weight, d_output[:, rows]), later)
+    return jnp.concatenate(d_q, 1), d_k, d_v
+
+
+@jax.custom_vjp
+def _attend(
+    q: Float[Array, "n rows head_dim"],
+    k: Float[Array, "n time head_dim"],
+    v: Float[Array, "n time value_dim"],
+) -> Float[Array, "n rows value_dim"]:
+    return _forward(q, k, v)[0]
+
+
+_attend.defvjp(_forward, _backward)

@@ -1,0 +1,46 @@
+"""Matrix products whose gradients stay on XLA's fast route on a CPU.
+
+XLA's quick kernels want the left matrix as it lies in memory. Autodiff's gradient for the right
+matrix transposes the left one, and so falls to kernels that are half as fast.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+
+def transposed_product(a: Float[Array, "*batch k m"], b: Float[Array, "*batch k n"]) -> Array:
+    """`a.mT @ b`. Transposing is slow, so take the form that transposes the narrower one."""
+
+    def on_cpu(a: Array, b: Array) -> Array:
+        return _turned(a) @ b if a.shape[-1] <= b.shape[-1] else _turned(_turned(b) @ a)
+
+    result: Array = jax.lax.platform_dependent(a, b, cpu=on_cpu, default=lambda a, b: a.mT @ b)
+    return result
+
+
+def _turned(x: Array) -> Array:
+    """A plain copy. XLA would fold it into the product, or fuse slow, strided work into it."""
+    turned: Array = jax.lax.optimization_barrier(jax.lax.optimization_barrier(x).mT)
+    return turned
+
+
+@jax.custom_vjp
+def _linear(x: Float[Array, "rows inputs"], kernel: Float[Array, "inputs outputs"]) -> Array:
+    return x @ kernel
+
+
+def _backward(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    return jnp.inner(d_y, kernel), transposed_product(x, d_y)
+
+
+_linear.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _backward)
+
+
+def linear(x: Float[Array, "*batch inputs"], kernel: Array, *_: Any, **__: Any) -> Array:
+    """In the place of `dot_general`, for `nnx.Linear`."""
+    return _linear(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
