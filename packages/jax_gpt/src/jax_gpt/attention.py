@@ -97,10 +97,16 @@ def attend_to_cache(
     positions: Int[Array, "batch 1"],
 ) -> Float[Array, "batch 1 heads value_dim"]:
     """Write one token a row into the cache, then attend to all that the row holds."""
-    write = jax.vmap(partial(jax.lax.dynamic_update_slice_in_dim, axis=1))
-    cache.keys = write(cache.keys, k.swapaxes(1, 2), positions[:, 0])
-    cache.values = write(cache.values, v.swapaxes(1, 2), positions[:, 0])
-    visible = jnp.arange(cache.keys.shape[2]) <= positions[:, :, None]
+    batch, kv_heads, capacity, _ = cache.keys.shape
+    slots = (jnp.arange(batch * kv_heads).reshape(batch, -1) * capacity + positions).ravel()
+
+    def written(held: Array, new: Array) -> Array:
+        # As rows of one table: for any other form, XLA copies the whole cache at each token.
+        table = held.reshape(-1, held.shape[-1])
+        return table.at[slots].set(new.reshape(len(slots), -1)).reshape(held.shape)
+
+    cache.keys, cache.values = written(cache.keys, k), written(cache.values, v)
+    visible = jnp.arange(capacity) <= positions[:, :, None]
     return _mix(q, cache.keys, cache.values, visible, 0.0, None)
 
 

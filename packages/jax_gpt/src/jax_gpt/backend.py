@@ -18,7 +18,6 @@ from jax_gpt.sharding import ROWS, WHOLE, World, any_process, connect, fetch, jo
 from jax_gpt.state import Arrays, Plan, Weights
 from jax_gpt.step import JaxTrainer, accumulate, put_batch
 from twingpt import machine
-from twingpt.allocator import keep_freed_memory
 from twingpt.backend import BackendInfo, BackendOptions, Batch, Ids, OptimizerState, Scores
 from twingpt.config import ModelConfig, OptimizerConfig
 from twingpt.parameters import Tensors, traced_parts
@@ -28,8 +27,6 @@ def start(options: BackendOptions) -> "JaxBackend":
     prepare_process(options)
     connect()
     world = join(options, choose_platform(options.device))
-    if world.device.platform == "cpu":
-        keep_freed_memory()
     return JaxBackend(choose_runtime(options, world), world)
 
 

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,11 +46,19 @@ def race(contenders: Sequence[Contender], rounds: int, traces: Path | None) -> O
     outcome = Outcome()
     ready: list[tuple[Contender, Worker, float, int]] = []
     with ExitStack() as stack:
-        for contender in contenders:
-            worker = Worker(contender.python, {**ENVIRONMENT, **contender.environment})
-            stack.enter_context(worker)
+        workers = [
+            stack.enter_context(Worker(one.python, {**ENVIRONMENT, **one.environment}))
+            for one in contenders
+        ]
+        with ThreadPoolExecutor(min(machine.cores(), 4)) as pool:  # Building is not timed.
+            builds = [
+                pool.submit(worker.call, _build, one.build)
+                for one, worker in zip(contenders, workers, strict=True)
+            ]
+        for contender, worker, built in zip(contenders, workers, builds, strict=True):
             try:
-                first, times, versions = worker.call(_start, contender.build, ROUND_SECONDS)
+                versions = built.result()
+                first, times = worker.call(_warm_up, ROUND_SECONDS)
             except (UserError, RuntimeError) as error:
                 if not contender.is_peer:
                     raise
@@ -80,12 +89,16 @@ def race(contenders: Sequence[Contender], rounds: int, traces: Path | None) -> O
     return outcome
 
 
-def _start(build: Callable[[], Work], round_seconds: float) -> tuple[float, int, Mapping[str, str]]:
-    """What the first call costs beyond the second, and how many calls fill a round."""
+def _build(build: Callable[[], Work]) -> dict[str, str]:
     _held[:] = [build()]
+    return _held[0].versions
+
+
+def _warm_up(round_seconds: float) -> tuple[float, int]:
+    """What the first call costs beyond the second, and how many calls fill a round."""
     machine.reset_peak_memory()  # Making the weights is no part of the work.
     first, second = _seconds(1), _seconds(1)
-    return max(first - second, 0.0), max(1, math.floor(round_seconds / second)), _held[0].versions
+    return max(first - second, 0.0), max(1, math.floor(round_seconds / second))
 
 
 def _seconds(times: int) -> float:

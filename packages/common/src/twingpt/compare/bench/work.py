@@ -86,9 +86,8 @@ def model_work(task: str, config: Config, name: str, device: str) -> Work:
     else:
         run, tokens = repeated(lambda: generate(model, [prompt], Sampling(max_new_tokens=new))), new
     meter = backend.meter
-    return Work(
-        run, tokens, backend.info.versions, meter.peak_memory, meter.profile, meter.matmul_flops
-    )
+    matmul = meter.matmul_flops if task in ("train", "score") else None
+    return Work(run, tokens, backend.info.versions, meter.peak_memory, meter.profile, matmul)
 
 
 def _steps(trainer: Trainer, batch: Batch) -> Callable[[int], None]:
