@@ -131,6 +131,6 @@ def assert_identical(run, reference):
 
 def assert_one_error(outcome, *phrases):
     assert outcome.code == 1, outcome.err
-    assert outcome.err.count("Error") == 1 and "Traceback" not in outcome.err, outcome.err
+    assert outcome.err.count("Error:") == 1 and "Traceback" not in outcome.err, outcome.err
     for phrase in phrases:
         assert phrase in outcome.err

@@ -52,6 +52,13 @@ def test_the_command_gives_its_version_and_completes_in_a_shell(cli, monkeypatch
     assert cli().out.split() == ["train"]
 
 
+def test_text_that_the_locale_cannot_show_is_escaped(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    (tmp_path / "book.txt").write_text(book())
+    shown = run(sys.executable, "-m", "twingpt", "prepare", "book.txt", "--out", "é", cwd=tmp_path)
+    assert shown.startswith("\\xe9: ")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -98,9 +98,8 @@ class MLP(nnx.Module):
         self.kind = config.mlp
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        activation = jax.checkpoint(
-            ACTIVATIONS[self.kind]
-        )  # Keep its input, and none of its parts.
+        # The backward pass keeps its input, and none of its parts.
+        activation = jax.checkpoint(ACTIVATIONS[self.kind])
         if self.gate is None:
             return self.down(activation(self.up(x)))
         return self.down(activation(self.gate(x)) * self.up(x))

@@ -55,10 +55,7 @@ class Runtime:
     @property
     def _prefers_cudnn(self) -> bool:
         """It is reported to be twice as fast as flash on Hopper, and slower on older cards."""
-        return self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (
-            9,
-            0,
-        )
+        return self.device.type == "cuda" and torch.cuda.get_device_capability(self.device)[0] >= 9
 
     def attention_kernels(self) -> AbstractContextManager[object]:
         """For training alone: cuDNN plans anew for each shape, and decoding has many."""

@@ -33,13 +33,12 @@ def footprint(config: Config, backend: Backend) -> Footprint:
     shards = backend.info.devices if train.sharding == "fsdp" else 1
     item = 2 if backend.info.precision in ("bf16", "fp16") else 4
     # Weights and two moments at rest; a gradient, its running sum and a cast copy during a step.
-    fixed = count(model) * (12 // shards + 8 + item % 4)
+    fixed = 12 * count(model) // shards + (8 + item % 4) * count(model)
     heads = (model.heads + model.kv_heads) * (model.head_dim + model.value_dim)
     hidden = {"none": 0, "swiglu": 4}.get(model.mlp, 3) * model.mlp_width
     block = 16 * model.width + item * (2 * model.width + 2 * heads + hidden)
-    if (
-        model.dropout or "blocked" in backend.info.attention
-    ):  # No fused kernel: the scores are kept.
+    # Without a fused kernel, the scores are kept.
+    if model.dropout or "blocked" in backend.info.attention:
         block += (12 if model.dropout else 5) * model.heads * config.window
     blocks = block + 4 * model.width * model.layers if train.recompute else block * model.layers
     logits = 2 * item * model.vocab_size if on_gpu else 0
