@@ -1,9 +1,11 @@
 """Any number of devices, sharded or not, in either backend, stays on the one-device curve."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -181,6 +183,29 @@ def test_torchrun_trains_on_one_machine_and_resumes_on_two(tmp_path):
     assert second.returncode == 0, second.stderr
     assert [part.backend.devices for part in latest(tmp_path).progress.segments] == [2, 2]
     print(f"torchrun: {gap(tmp_path, unbroken('torch')):.1e}")
+    assert gap(tmp_path, unbroken("torch")) < 1e-3
+
+
+# Stands in for Slurm: two tasks, with the variables that it would give them.
+SLURM = """
+scontrol() { echo 127.0.0.1; }
+srun() {
+    shift
+    SLURM_NTASKS=2 SLURM_PROCID=1 SLURM_LOCALID=1 "$@" &
+    SLURM_NTASKS=2 SLURM_PROCID=0 SLURM_LOCALID=0 "$@" && wait $!
+}
+export PATH="$(dirname "$0"):$PATH" GLOO_SOCKET_IFNAME=lo
+"""
+
+
+@pytest.mark.slow
+def test_the_manuals_slurm_scripts_hand_a_run_from_torch_to_jax(tmp_path):
+    page = (Path(__file__).parents[1] / "docs/scaling.md").read_text()
+    scripts = re.findall(r"```bash\n(.*?)```", page, re.DOTALL)
+    for script, backend, stop in zip(scripts, BACKENDS, ("21", "50"), strict=True):
+        ended = on_own_network(SLURM + script, *command(tmp_path, backend), "--stop-at", stop)
+        assert ended.returncode == 0, ended.stderr
+    assert [part.backend.devices for part in latest(tmp_path).progress.segments] == [2, 2]
     assert gap(tmp_path, unbroken("torch")) < 1e-3
 
 
