@@ -101,7 +101,8 @@ def _replace_with_gradient(
         if bias is not None:
             logits += bias
         if cap:
-            slope = 1 - logits.div_(cap).tanh_().square()
+            # tanh, by the sigmoid: torch leaves its own to MKL, which is slow on AMD's processors.
+            slope = 1 - logits.mul_(2 / cap).sigmoid_().mul_(2).sub_(1).square()
             logits *= cap
         losses.append(_replace_with_softmax(logits, place))
         # d loss / d logits = softmax - one-hot.
