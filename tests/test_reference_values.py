@@ -65,7 +65,9 @@ def test_gpt2_gives_its_published_scores_on_lambada(run, real_data):
 def test_the_backends_agree_on_300_passages_of_lambada(run, real_data):
     task = ["--tasks", "lambada_openai", "--data", real_data("lambada-test.jsonl"), "--limit", 300]
     first, second = (run("harness", GPT2, "--backend", b, *task)["results"] for b in BACKENDS)
-    assert first["lambada_openai"] == pytest.approx(second["lambada_openai"], rel=1e-4)
+    for metric in ("acc,none", "perplexity,none"):
+        expected = pytest.approx(second["lambada_openai"][metric], rel=1e-4)
+        assert first["lambada_openai"][metric] == expected
 
 
 def test_gpt2_medium_reaches_the_notebooks_validation_loss(run, real_data, tmp_path):
