@@ -129,14 +129,16 @@ class _Idle:
 
     def __init__(self, real: Backend | Model | Trainer) -> None:
         self.real: Any = real
-        self.stats = None
+        self.stats: Any = None
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.real, name)
         return (lambda *given: _Idle(found(*given))) if name in ("model", "trainer") else found
 
     def step(self, *given: object) -> Any:
-        self.stats = self.stats or self.real.step(*given)
+        if self.stats is None:
+            self.stats = self.real.step(*given)
+            float(self.stats.grad_norm)  # It may still be running, and is not the loop's time.
         return self.stats
 
 
