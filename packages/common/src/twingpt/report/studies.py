@@ -49,7 +49,7 @@ def study_section(folder: Path) -> Section:
         {row.name: row.comparison for row in rows if row.comparison},
         SPLITS[measure],
     )
-    curves = curves_figure({row.name: row.trials for row in rows})
+    curves = curves_figure({row.name: row.trials for row in rows}, [r.arm.variant for r in rows])
     charts = [
         Chart("effects", "Each seed's loss, and the paired differences", png(effects)),
         Chart("curves", "Training loss, averaged over the seeds", png(curves)),

@@ -47,15 +47,20 @@ def effects_figure(
     return made
 
 
-def curves_figure(trials: Mapping[str, Sequence[Trial]]) -> Figure:
+def curves_figure(trials: Mapping[str, Sequence[Trial]], variants: Sequence[str]) -> Figure:
+    """A variant's second backend is a pale, wide line, so that it does not hide the first."""
     made, (panel,) = figure(width=11, height=5)
-    for index, (name, runs) in enumerate(trials.items()):
+    distinct = list(dict.fromkeys(variants))
+    for place, (name, runs) in enumerate(trials.items()):
+        index, again = distinct.index(variants[place]), variants[place] in variants[:place]
         longest = max(runs, key=lambda run: run.steps)
         whole = [run.curve for run in runs if run.steps == longest.steps]
         mean = np.array(whole, np.float64).mean(0)
         steps = (np.arange(len(mean)) + 0.5) * longest.steps / len(mean)
         dashes = ("solid", "dashed", "dotted")[index // len(COLOURS) % 3]
-        panel.plot(steps, mean, color=colour(index), linestyle=dashes, label=label(name))
+        (line,) = panel.plot(steps, mean, color=colour(index), linestyle=dashes, label=label(name))
+        if again:
+            line.set(linewidth=5, alpha=0.3)
     panel.set_xlabel("Step")
     panel.set_ylabel("Training loss, nats a token")
     made.legend(loc="outside right upper", frameon=False, fontsize=8, handlelength=3)

@@ -114,7 +114,7 @@ def _cell(value: Any, form: Format | None) -> str:
     if callable(form):
         return form(float(value))
     whole = isinstance(value, Integral) or abs(float(value)) >= 1000
-    return format(value, form or (",.0f" if whole else ".4f"))
+    return format(value, form or (",.0f" if whole else "z.4f"))
 
 
 def _laid_out(table: Cells, escape: Callable[[str], str], layout: str) -> str:
