@@ -49,7 +49,10 @@ def study_section(folder: Path) -> Section:
         {row.name: row.comparison for row in rows if row.comparison},
         SPLITS[measure],
     )
-    curves = curves_figure({row.name: row.trials for row in rows}, [r.arm.variant for r in rows])
+    variants: dict[str, dict[str, list[Trial]]] = {}
+    for row in rows:
+        variants.setdefault(row.arm.variant, {})[row.name] = row.trials
+    curves = curves_figure(variants.values())
     charts = [
         Chart("effects", "Each seed's loss, and the paired differences", png(effects)),
         Chart("curves", "Training loss, averaged over the seeds", png(curves)),

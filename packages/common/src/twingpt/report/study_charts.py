@@ -1,9 +1,10 @@
 """A study's charts: losses and paired differences, and training curves."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
 from twingpt.compare.study.results import Trial
 from twingpt.compare.study.verdicts import Comparison, mean_over_seeds
@@ -47,24 +48,28 @@ def effects_figure(
     return made
 
 
-def curves_figure(trials: Mapping[str, Sequence[Trial]], variants: Sequence[str]) -> Figure:
+def curves_figure(variants: Iterable[Mapping[str, Sequence[Trial]]]) -> Figure:
     """A variant's second backend is a pale, wide line, so that it does not hide the first."""
     made, (panel,) = figure(width=11, height=5)
-    distinct = list(dict.fromkeys(variants))
-    for place, (name, runs) in enumerate(trials.items()):
-        index, again = distinct.index(variants[place]), variants[place] in variants[:place]
-        longest = max(runs, key=lambda run: run.steps)
-        whole = [run.curve for run in runs if run.steps == longest.steps]
-        mean = np.array(whole, np.float64).mean(0)
-        steps = (np.arange(len(mean)) + 0.5) * longest.steps / len(mean)
+    for index, arms in enumerate(variants):
         dashes = ("solid", "dashed", "dotted")[index // len(COLOURS) % 3]
-        (line,) = panel.plot(steps, mean, color=colour(index), linestyle=dashes, label=label(name))
-        if again:
-            line.set(linewidth=5, alpha=0.3)
+        for again, (name, runs) in enumerate(arms.items()):
+            (line,) = panel.plot(
+                *_mean_curve(runs), color=colour(index), linestyle=dashes, label=label(name)
+            )
+            if again:
+                line.set(linewidth=5, alpha=0.3)
     panel.set_xlabel("Step")
     panel.set_ylabel("Training loss, nats a token")
     made.legend(loc="outside right upper", frameon=False, fontsize=8, handlelength=3)
     return made
+
+
+def _mean_curve(runs: Sequence[Trial]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Steps and losses, over the runs that went furthest."""
+    steps = max(run.steps for run in runs)
+    mean = np.array([run.curve for run in runs if run.steps == steps], np.float64).mean(0)
+    return (np.arange(len(mean)) + 0.5) * steps / len(mean), mean
 
 
 def _margin(estimate: Estimate) -> float:
