@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from torch_gpt import kernels
-from torch_gpt.decode import TorchDecoder
+from torch_gpt.compiling import has_stayed_compiled
+from torch_gpt.decode import Storage, TorchDecoder
 from torch_gpt.device import Runtime, choose_runtime, fetch
 from torch_gpt.diagnostics import activations
 from torch_gpt.kernels.loss import logit_scores, token_scores
 from torch_gpt.meter import TorchMeter
 from torch_gpt.network import Network, built_in, guard_strays, seeded, users_own
-from torch_gpt.objective import Objective, has_stayed_compiled
+from torch_gpt.objective import Objective
 from torch_gpt.optim import Optimizer, Rule
 from torch_gpt.own_rule import OwnRule
 from torch_gpt.probe import TorchProbe
@@ -120,6 +121,7 @@ class TorchModel:
         self.native, self.config, self.outline = network.module, network.config, network.outline
         self._trains, self._kernels = False, kernels.inference_kernels(network)
         self._cache = CacheVerdicts(network.config.vocab_size)
+        self._spare: list[Storage] = []
 
     def score(self, batch: Batch) -> Scores:
         world = self.world
@@ -218,7 +220,8 @@ class TorchModel:
             running = partial(self._inference, runtime)
             own: Decoder = self.program.decoder(self.native, running, capacity)
             return own
-        return TorchDecoder(self.network, runtime, self.world, rows, capacity, compiled)
+        spare = self._spare if compiled else None
+        return TorchDecoder(self.network, runtime, self.world, rows, capacity, spare)
 
     def _may_cache(self, capacity: int) -> bool:
         has_one = self.outline.fused or bool(self.program and self.program.decoder)
@@ -237,7 +240,7 @@ class TorchModel:
         micro_batch_size: int | None = None,
     ) -> TorchTrainer:
         network, program, runtime, world = self.network, self.program, self.runtime, self.world
-        self._trains, state = True, state or OptimizerState({})
+        self._trains, self._spare, state = True, [], state or OptimizerState({})
         network = replace(network, outline=state.continued(self.outline))
         state.require_kind("torch", bool(program and program.optimizer))
         require_trainable(self.outline, runtime.recompute, runtime.residual_precision)

@@ -1,8 +1,10 @@
 """Decoding from a preallocated KV cache."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +21,17 @@ from torch_gpt.network import Network
 from torch_gpt.sharding import World
 from twingpt.backend import GREEDY_RUN, NOT_FINITE, Floats, Ids
 
+SMALLEST_COMPILED = 1024
+"""A compiled step's cache holds this many tokens times a power of four, so few are compiled."""
+
+
+class Storage(NamedTuple):
+    """What a step reads besides the model. A CUDA graph is recorded again if any of it moves."""
+
+    cache: list[LayerCache]
+    cast: dict[Tensor, Tensor]
+    """A copy in half precision of each weight."""
+
 
 class TorchDecoder:
     greedy_run = GREEDY_RUN
@@ -30,22 +43,16 @@ class TorchDecoder:
         world: World,
         rows: int,
         capacity: int,
-        compiled: bool,
+        spare: list[Storage] | None = None,
     ) -> None:
-        model = network.gpt
-        self.model, self.runtime, self.world, self.compiled = model.eval(), runtime, world, compiled
-        config = model.config
-
-        def zeros(dim: int) -> Tensor:
-            shape = (rows, config.kv_heads, capacity, dim)
-            tensor = torch.zeros(shape, dtype=runtime.dtype, device=runtime.device)
-            if compiled:  # A CUDA graph may write to an input only if it never moves.
-                torch._dynamo.mark_static_address(tensor)
-            return tensor
-
-        self.cache = [
-            LayerCache(zeros(config.head_dim), zeros(config.value_dim)) for _ in model.blocks
-        ]
+        """With `spare`, it is compiled. It takes its storage from there, and leaves it there."""
+        model, self.compiled = network.gpt, spare is not None
+        self.model, self.runtime, self.world = model.eval(), runtime, world
+        if spare is None:
+            self.cache, self.cast = self._new_cache(rows, capacity), {}
+        else:
+            self.cache, self.cast = storage = self._reused(spare, rows, capacity)
+            weakref.finalize(self, spare.append, storage)
         self.swaps, self.head = kernels.inference_kernels(network), None
         # Autocast would cast every weight again for each token. FSDP holds no whole ones to cast.
         if runtime.dtype != torch.float32 and not world.sharded:
@@ -98,9 +105,36 @@ class TorchDecoder:
             yield
         self.world.reshard(self.model)
 
+    def _new_cache(self, rows: int, capacity: int) -> list[LayerCache]:
+        config, runtime = self.model.config, self.runtime
+
+        def zeros(dim: int) -> Tensor:
+            shape = (rows, config.kv_heads, capacity, dim)
+            tensor = torch.zeros(shape, dtype=runtime.dtype, device=runtime.device)
+            if self.compiled:  # A CUDA graph may write to an input only if it never moves.
+                torch._dynamo.mark_static_address(tensor, guard=False)
+            return tensor
+
+        return [
+            LayerCache(zeros(config.head_dim), zeros(config.value_dim)) for _ in self.model.blocks
+        ]
+
+    def _reused(self, spare: list[Storage], rows: int, capacity: int) -> Storage:
+        cache, cast = spare.pop() if spare else Storage([], {})
+        if cache and len(cache[0].keys) == rows and cache[0].keys.shape[2] >= capacity:
+            # A NaN that an earlier text has left would pass through the mask.
+            return Storage([LayerCache(k.zero_(), v.zero_()) for k, v in cache], cast)
+        size = SMALLEST_COMPILED
+        while size < capacity:
+            size *= 4
+        return Storage(self._new_cache(rows, min(size, self.model.config.context)), cast)
+
     def _cast(self, tensor: Tensor) -> Tensor:
+        if tensor in self.cast:
+            return self.cast[tensor].copy_(tensor.detach())
         # As a parameter, a compiled step reads it in place, and does not copy it in at each call.
-        return nn.Parameter(tensor.detach().to(self.runtime.dtype), requires_grad=False)
+        made = nn.Parameter(tensor.detach().to(self.runtime.dtype), requires_grad=False)
+        return self.cast.setdefault(tensor, made)
 
 
 def _step(

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torch_gpt.compiling import eager_on_failure
 from twingpt.backend import BackendOptions
 from twingpt.backend.switches import fall_back_to_cpu, precision_on, residual_precision, switched_on
 from twingpt.config import ResidualPrecision, Switch
@@ -92,10 +93,16 @@ class Runtime:
         return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
 
     @contextmanager
+    def training(self) -> Iterator[None]:
+        compiling = eager_on_failure() if self.compile else nullcontext()
+        with self.matmuls(), self.attention_kernels(), compiling:
+            yield
+
+    @contextmanager
     def inference(self, compiled: bool = False) -> Iterator[None]:
         """Eager by default: scoring and prompts have many shapes, and each would be compiled."""
-        eager = nullcontext() if compiled else self.uncompiled()
-        with torch.no_grad(), self.matmuls(), self.autocast(), eager:
+        mode = eager_on_failure() if compiled else self.uncompiled()
+        with torch.no_grad(), self.matmuls(), self.autocast(), mode:
             yield
 
     def uncompiled(self) -> AbstractContextManager[object]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from torch_gpt.attention import State
+from torch_gpt.compiling import forget_failures, reset_compiler
 from torch_gpt.device import Runtime
 from torch_gpt.kernels import Swap, installed, matmul
 from torch_gpt.kernels.loss import ChunkedLoss, why_not_fused
@@ -28,8 +29,6 @@ from twingpt.usercode.terms import (
     unused_scalar,
 )
 
-RECOMPILES = 8
-"""Dynamo's own limit."""
 _RUN = ContextVar[tuple[Tensor, bool] | None]("run", default=None)
 """While a user's loss runs: what a target weighs in the step, and whether Triton is used."""
 
@@ -69,24 +68,6 @@ def cross_entropy_and_z_loss(
     return losses
 
 
-def reset_compiler(blocks: int) -> None:
-    """Dynamo compiles eight forms of one `forward` in a process, and runs any others eagerly.
-
-    It also takes the sizes of an earlier model or phase as a reason to compile for any size, which
-    is slower, and not what a run that resumes in that phase would compile.
-    """
-    torch.compiler.reset()
-    torch._dynamo.utils.counters.clear()
-    torch._dynamo.config.recompile_limit = RECOMPILES + 2 * blocks
-
-
-def has_stayed_compiled() -> bool:
-    """False once a user's block has changed so often that Dynamo gave up on it."""
-    return not any(
-        "recompile limit" in why for why in torch._dynamo.utils.counters["unimplemented"]
-    )
-
-
 class Objective(nn.Module):
     """The model with its loss: the unit that is replicated and differentiated."""
 
@@ -108,6 +89,7 @@ class Objective(nn.Module):
             # an order that varies, and a resumed run would not be bit-identical.
             blocks = network.blocks() or [self.model] * network.outline.custom
             reset_compiler(len(blocks))
+            forget_failures()
             for block in blocks:
                 block.compile()
 

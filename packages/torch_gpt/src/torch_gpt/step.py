@@ -7,10 +7,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from torch_gpt import kernels
+from torch_gpt.compiling import reset_compiler
 from torch_gpt.device import fetch
 from torch_gpt.diagnostics import measured_update
 from torch_gpt.graph import GraphedPasses, why_no_graph
-from torch_gpt.objective import Objective, reset_compiler
+from torch_gpt.objective import Objective
 from torch_gpt.optim import Optimizer
 from torch_gpt.sharding import World
 from twingpt.backend import Batch, OptimizerState, StepStats
@@ -64,7 +65,7 @@ class Accumulator:
     ) -> Float[Tensor, " totals"]:
         runtime, world, total = self.runtime, self.world, torch.zeros_like(scale)
         sums: dict[str, Tensor] = {}
-        with runtime.matmuls(), runtime.attention_kernels(), kernels.installed(self.kernels):
+        with runtime.training(), kernels.installed(self.kernels):
             for index in range(len(inputs)):
                 with world.reducing(self.objective, self.model, last=index == len(inputs) - 1):
                     batch = LossBatch(inputs[index], targets[index], progress)

@@ -231,8 +231,9 @@ def choose(logits: Floats, sampling: Sampling, generator: np.random.Generator) -
 
 
 def bucket(length: int) -> int:
-    """The next of 32, 64, 128, 256, 384, 512...: few shapes mean few compilations."""
-    return max(32, 1 << (length - 1).bit_length()) if length <= 128 else length + -length % 128
+    """The next of 32, 64, 128, 256, 384, 512, 768, 1024...: few shapes mean few compilations."""
+    power = max(32, 1 << (length - 1).bit_length())
+    return power * 3 // 4 if power > 256 and length <= power * 3 // 4 else power
 
 
 def _padded(rows: Sequence[Sequence[int]], context: int) -> Ids:
