@@ -5,8 +5,10 @@ import json
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, Qwen3Config
 
+from jax_gpt.step import accumulate, put_batch
 from support import BACKENDS, LLAMA, QWEN3, placed, random_batch, worst
 from twingpt.backend.comparing import TOLERANCE, enlarged_weights, relative_error
 from twingpt.config.loading import load_config
@@ -35,6 +37,21 @@ def test_logits_and_gradients_are_those_of_transformers(backend):
     assert relative_error(ours, logits.detach().numpy()) < TOLERANCE
     assert relative_error(ours[:, :5], full[:, :5]) < TOLERANCE
     assert relative_error(ours[:, 5], full[:, 5]) > 0.01
+
+
+@each_backend
+def test_a_window_skips_the_work_that_it_masks(backend):
+    def flops(**window):
+        config = QWEN3.changed(layers=1, context=1024, **window)
+        model, batch = placed(backend, config), random_batch(config, 1, 1024)
+        if backend == "jax":
+            given = model.plan, model.held, put_batch(model.plan, batch, None), None
+            return accumulate.lower(*given).cost_analysis()["flops"]
+        with FlopCounterMode(display=False) as counter:
+            model.gradients(batch)
+        return counter.get_total_flops()
+
+    assert flops(sliding_window=16, sliding_layers=(0,)) < 0.7 * flops()
 
 
 @each_backend

@@ -68,7 +68,8 @@ def test_the_step_lowers_for_cuda(precision, cudnn, monkeypatch):
     monkeypatch.setattr(f"{fused}.check_cudnn_version", lambda: 91500)
     monkeypatch.setattr(f"{fused}.check_compute_capability", lambda *_: True)
     monkeypatch.setattr(f"{fused}.is_cuda_compute_capability_equal", lambda *_: True)
-    model, config = as_on_a_gpu(precision=precision, cudnn=cudnn, **FUSED), OptimizerConfig()
+    windowed, config = CONFIG.changed(sliding_window=5, sliding_layers=(0,)), OptimizerConfig()
+    model = as_on_a_gpu(windowed, precision=precision, cudnn=cudnn, **FUSED)
     plan, scalars = model.plan, (np.float32(1e-3), np.uint32(0))
     slots = optim.put_state(plan, config, model.held, OptimizerState({}))
     batch = step.put_batch(plan, BATCH, 2)
@@ -76,6 +77,7 @@ def test_the_step_lowers_for_cuda(precision, cudnn, monkeypatch):
         traced = step.train_step.trace(plan, config, model.held, slots, batch, *scalars)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert ("__cudnn$fmhaSoftmax" in text) == ("__cudnn$fmhaSoftmaxBackward" in text) == cudnn
+    assert bool(re.search(r"sliding_window_length\\22: 5\b", text)) == cudnn
     assert ("HIGHEST" in text) == (precision == "fp32")  # fp32 does not quietly become TF32.
     assert "384x36" in text and "callback" not in text  # 301 rows are padded; no call to the host.
     assert "36x128" in text  # The query, key and value kernels are one.

@@ -1,11 +1,14 @@
 """The choices that depend on the device, as far as a CPU can take them."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from support import FAMILIES, LLAMA, placed, random_batch
+from torch_gpt import attention
 from torch_gpt.device import Runtime
 
 CONFIG = LLAMA.changed(head_dim=16, value_dim=16)
@@ -78,6 +81,35 @@ def test_the_attention_kernel_suits_the_card(capability, precision, kernel, monk
         first = torch._C._get_sdp_priority_order()[0]
     assert runtime.attention.startswith(kernel)
     assert (first == int(torch.nn.attention.SDPBackend.CUDNN_ATTENTION)) == (kernel == "cuDNN")
+
+
+@pytest.mark.parametrize(
+    ("major", "dtype", "masked", "value_dim", "grouped"),
+    [
+        (8, torch.bfloat16, False, 16, True),
+        (7, torch.float16, False, 16, False),  # A T4.
+        (9, torch.bfloat16, True, 16, False),
+        (9, torch.bfloat16, False, 8, False),
+        (9, torch.float32, False, 16, False),
+    ],
+)
+def test_only_flash_attention_is_given_groups_and_cudnn_no_mask(
+    major, dtype, masked, value_dim, grouped, monkeypatch
+):
+    """Anything else would fall to the kernel that stores every score."""
+    seen = []
+
+    def attend(q, k, v, *_, enable_gqa, **__):
+        seen.append((k.shape[1], v.shape[1], enable_gqa, torch.backends.cuda.cudnn_sdp_enabled()))
+        return q.new_zeros(*q.shape[:-1], v.shape[-1])
+
+    monkeypatch.setattr(attention.F, "scaled_dot_product_attention", attend)
+    monkeypatch.setattr(attention.sys, "platform", "linux")
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=major))
+    q, k, v = (torch.zeros(1, n, 3, d, dtype=dtype) for n, d in ((4, 16), (2, 16), (2, value_dim)))
+    attention.attend(q, k, v, 0.0, torch.zeros(1, 1, 3, 3) if masked else None)
+    assert seen == [(2, 2, True, True) if grouped else (4, 4, False, not masked)]
 
 
 CUDA, CPU = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul

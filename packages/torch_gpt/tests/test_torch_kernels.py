@@ -12,7 +12,7 @@ import torch
 
 from support import GPT2, LLAMA, placed, plain_gradients, random_batch, worst
 from torch_gpt import rules
-from torch_gpt.kernels import loss, matmul
+from torch_gpt.kernels import attention, loss, matmul
 from twingpt.backend import IGNORE
 from twingpt.backend.comparing import TOLERANCE
 from twingpt.config import OptimizerConfig
@@ -46,6 +46,21 @@ def test_the_switches_in_combination(
     options = {"precision": precision, "residual_precision": residual, "recompute": recompute}
     found = stepped_gradients(placed("torch", config, **options), batch)
     assert worst(found, plain_gradients(config, batch)) < limit
+
+
+@pytest.mark.parametrize("kernel", [attention.attend_in_blocks, attention.attend_in_window])
+@pytest.mark.parametrize("window", [1, 5, 127, 128, 129, 200, 256, 299, 300, 999])
+def test_a_window_over_three_uneven_blocks_with_shared_keys(kernel, window):
+    generator = torch.Generator().manual_seed(window)
+    *qkv, d_output = (torch.randn(1, n, 300, 8, generator=generator) for n in (4, 2, 2, 4))
+    qkv = [one.requires_grad_() for one in qkv]
+    visible = torch.ones(300, 300, dtype=torch.bool).tril().triu(1 - window)
+    plain = torch.nn.functional.scaled_dot_product_attention(*qkv, visible, enable_gqa=True)
+    found, expected = (
+        (output, *torch.autograd.grad(output, qkv, d_output))
+        for output in (kernel(*qkv, 0.0, window=window), plain)
+    )
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.unchecked_shapes

@@ -45,6 +45,8 @@ class Attention(nnx.Module):
     # On the class, so that Flax lets either a function or a module take their places.
     edit_qkv: Callable[..., tuple[Array, Array, Array]] | None = None
     mask: Mask | None = None
+    attend_in_window: Callable[..., Array] | None = None
+    """The backend's kernel for a window, which skips the work that the mask would discard."""
 
     def __init__(self, config: ModelConfig, dtype: DTypeLike, cudnn: bool, rngs: nnx.Rngs) -> None:
         self.config, self.dtype, self.window = config, dtype, 0
@@ -56,8 +58,8 @@ class Attention(nnx.Module):
             self.attend: Callable[..., Array] = attend_with_cudnn if cudnn else attend
         linear = partial(make_linear, config, dtype, rngs)
         width, bias = config.width, config.qkv_bias
-        self.query = linear(width, config.heads * config.head_dim, bias)
-        self.key = linear(width, config.kv_heads * config.head_dim, bias)
+        self.query = linear(width, config.heads * config.head_dim, bias, name="query")
+        self.key = linear(width, config.kv_heads * config.head_dim, bias, name="key")
         self.value = linear(width, config.kv_heads * config.value_dim, bias)
         self.query_norm = QKNorm(config) if config.qk_norm else None
         self.key_norm = QKNorm(config) if config.qk_norm else None
@@ -105,6 +107,8 @@ class Attention(nnx.Module):
                 cache.values = cache.values.at[:, :, :time].set(v.swapaxes(1, 2))
             if mask is None:
                 mixed = self.attend(q, k, v, config.dropout, key)
+            elif self.attend_in_window and self.mask is None and q.shape[1] == k.shape[1]:
+                mixed = self.attend_in_window(q, k, v, config.dropout, key, window=self.window)
             else:
                 bias = score_bias(mask, jnp.arange(time)[None], time)
                 mixed = self.attend(q, k, v, config.dropout, key, bias)
@@ -146,19 +150,30 @@ def attend(
     rate: float,
     key: Array | None,
     bias: Float[Array, "1 #heads time time"] | None = None,
+    window: int = 0,
 ) -> Float[Array, "batch time heads value_dim"]:
     visible = jnp.tri(q.shape[1], dtype=bool)[None]
+    visible = jnp.triu(visible, 1 - window) if window else visible
     return _mix(q, k.swapaxes(1, 2), v.swapaxes(1, 2), visible, bias, rate, key)
 
 
 def attend_with_cudnn(
-    q: Array, k: Array, v: Array, rate: float, key: Array | None, bias: Array | None = None
+    q: Array,
+    k: Array,
+    v: Array,
+    rate: float,
+    key: Array | None,
+    bias: Array | None = None,
+    window: int = 0,
 ) -> Array:
     # Padding is on the right, so the causal flag is enough. A mask can give NaN gradients in
     # this kernel (pytorch#196678).
     if bias is not None or q.shape[1] % 2 or (rate and key is not None):
-        return attend(q, k, v, rate, key, bias)
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+        return attend(q, k, v, rate, key, bias, window)
+    before = (window - 1, 0) if 0 < window < q.shape[1] else None
+    return jax.nn.dot_product_attention(
+        q, k, v, is_causal=True, local_window_size=before, implementation="cudnn"
+    )
 
 
 def attend_to_cache(

@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from twingpt.config import Kind, ModelConfig, initial_std
+from twingpt.config import Kind, ModelConfig, initial_bias, initial_std
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
@@ -48,6 +48,7 @@ def make_linear(
     outputs: int,
     bias: bool,
     kind: Kind = "matrix",
+    name: str = "",
 ) -> nnx.Linear:
     """With the config's init, from JAX's generator. twingpt's own runs load NumPy's draws."""
 
@@ -59,14 +60,14 @@ def make_linear(
         "torch": uniform,
         "flax": nnx.initializers.lecun_normal(),
     }
-    zeros = nnx.initializers.zeros
+    zeros, constant = nnx.initializers.zeros, nnx.initializers.constant(initial_bias(config, name))
     layer = nnx.Linear(
         inputs,
         outputs,
         use_bias=bias,
         dtype=dtype,
         kernel_init=kernels.get(config.init, nnx.initializers.normal(std)) if std else zeros,
-        bias_init=uniform if config.init == "torch" else zeros,
+        bias_init=uniform if config.init == "torch" else constant,
         rngs=rngs,
     )
     BUILDER.get().made(layer)

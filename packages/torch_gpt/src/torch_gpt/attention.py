@@ -1,5 +1,6 @@
 """Causal self-attention, with grouped-query attention (GQA) and a KV cache."""
 
+import sys
 from collections import UserDict
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,11 +9,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_gpt.layers import QKNorm, Rotation, make_linear, rotate
 from twingpt.config import ModelConfig
 
 Mask = Callable[[Tensor, Tensor], Tensor]
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class LayerCache(NamedTuple):
@@ -39,6 +42,8 @@ class Attention(nn.Module):
     edit_qkv: Callable[..., tuple[Tensor, Tensor, Tensor]] | None
     mask: Mask | None
     attend: Callable[..., Tensor]
+    attend_in_window: Callable[..., Tensor] | None = None
+    """The backend's kernel for a window, which skips the work that the mask would discard."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -91,6 +96,8 @@ class Attention(nn.Module):
             dropout = config.dropout if self.training else 0.0
             if mask is None:
                 mixed = self.attend(q, k, v, dropout)
+            elif self.attend_in_window and self.mask is None and q.shape[2] == k.shape[2]:
+                mixed = self.attend_in_window(q, k, v, dropout, window=self.window)
             else:
                 at = torch.arange(x.shape[1], device=x.device)[None]
                 mixed = self.attend(q, k, v, dropout, score_bias(mask, at, x.shape[1]))
@@ -124,24 +131,33 @@ def score_bias(
 
 def attend(
     q: Float[Tensor, "batch heads time head_dim"],
-    k: Float[Tensor, "batch kv_heads time head_dim"],
-    v: Float[Tensor, "batch kv_heads time value_dim"],
+    k: Float[Tensor, "batch kv_heads keys head_dim"],
+    v: Float[Tensor, "batch kv_heads keys value_dim"],
     dropout: float,
-    bias: Float[Tensor, "1 #heads time time"] | None = None,
+    bias: Float[Tensor, "1 #heads time keys"] | None = None,
 ) -> Float[Tensor, "batch heads time value_dim"]:
     groups = q.shape[1] // k.shape[1]
-    if groups > 1 and q.is_cuda and q.dtype == torch.float32:
-        # CUDA's one fused kernel for fp32 knows no groups, and the fallback holds all scores.
+    if groups > 1 and q.is_cuda and (bias is not None or not _suits_flash(q, v)):
+        # The memory-efficient kernel knows no groups, and the fallback holds all scores.
         k, v, groups = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1), 1
     if bias is not None:
-        return F.scaled_dot_product_attention(
-            q, k, v, bias.to(q.dtype), dropout, enable_gqa=groups > 1
-        )
-    # Padding is on the right, so the causal flag is enough. A mask would rule out flash
-    # attention, and can give NaN gradients in cuDNN's (pytorch#196678).
+        # A mask can give NaN gradients in cuDNN's kernel (pytorch#196678).
+        with sdpa_kernel(WITHOUT_CUDNN):
+            return F.scaled_dot_product_attention(
+                q, k, v, bias.to(q.dtype), dropout, enable_gqa=groups > 1
+            )
+    # Padding is on the right, so the causal flag is enough. A mask would rule out flash attention.
     return F.scaled_dot_product_attention(
         q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=groups > 1
     )
+
+
+def _suits_flash(q: Tensor, v: Tensor) -> bool:
+    """On CUDA: half precision, Ampere or later, and heads that every such card takes."""
+    heads = q.shape[-1] == v.shape[-1] <= 192
+    built = sys.platform == "linux"  # torch for Windows has no flash attention.
+    half = q.dtype != torch.float32
+    return built and heads and half and torch.cuda.get_device_properties(q.device).major >= 8
 
 
 def attend_to_cache(

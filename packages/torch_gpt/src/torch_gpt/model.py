@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_gpt.attention import Attention, LayerCache, State
 from torch_gpt.layers import BUILDER, MLP, Head, Rotation, make_norm, rope_rotation
-from twingpt.config import Kind, ModelConfig, initial_std
+from twingpt.config import Kind, ModelConfig, initial_bias, initial_std
 
 BUILT_IN = re.compile(
     r"\w+_embedding|head|blocks\.\d+\.(attention\.(query|key|value|output)|mlp\.(gate|up|down))"
@@ -115,7 +115,7 @@ class GPT(nn.Module):
                 elif config.init != "torch":
                     nn.init.normal_(module.weight, std=std)
                 if module.bias is not None and config.init != "torch":
-                    nn.init.zeros_(module.bias)
+                    nn.init.constant_(module.bias, initial_bias(config, name))
 
 
 def _on_a_copy(

@@ -141,7 +141,8 @@ def _draw(
 ) -> NDArray[np.float32]:
     shape, std = parameter.shape, initial_std(config, parameter)
     if not std:
-        return np.full(shape, parameter.kind == "gain", np.float32)
+        bias = scaling.initial_bias(config, parameter.name.removesuffix(".bias"))
+        return np.full(shape, 1.0 if parameter.kind == "gain" else bias, np.float32)
     family = "normal" if parameter.kind == "embedding" else config.init
     if family == "torch":
         values = (rng.random(shape, np.float32) - np.float32(0.5)) * np.float32(math.sqrt(12))

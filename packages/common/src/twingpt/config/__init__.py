@@ -1,7 +1,7 @@
 """Settings: their schema, the presets, and loading them from TOML files and `--set`."""
 
 from twingpt.config.model import Init, ModelConfig
-from twingpt.config.scaling import Kind, initial_std
+from twingpt.config.scaling import Kind, initial_bias, initial_std
 from twingpt.config.schema import (
     LENGTHS,
     TRACKERS,
@@ -36,5 +36,6 @@ __all__ = [
     "Size",
     "Switch",
     "TrainConfig",
+    "initial_bias",
     "initial_std",
 ]

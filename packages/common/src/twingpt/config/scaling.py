@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 if TYPE_CHECKING:
     from twingpt.config.model import ModelConfig
 
-GPT2_STD = 0.02
+GPT2_STD, QK_BIAS = 0.02, 2.0
 Kind = Literal["embedding", "matrix", "residual_matrix", "head", "bias", "gain", "shift"]
 Role = Literal["embedding", "head", "matrix", "vector"]
 
@@ -41,6 +41,16 @@ def scale_of(role: Role, width: int) -> Scale:
             return Scale(0.5 / root, 32 / width, 5.5 / root)
         case "vector":
             return Scale(0.0, 1.0, 1.0)
+
+
+def initial_bias(config: "ModelConfig", layer: str) -> float:
+    """The value of a bias that is not drawn, in a layer such as `blocks.0.attention.key`.
+
+    Equal queries and keys score highest where RoPE has turned them apart least. So each head starts
+    out attending to the nearest tokens, which it would otherwise have to learn.
+    """
+    applies = config.init == "scaled" and config.positions == "rope" and config.qk_norm
+    return QK_BIAS if applies and layer.rpartition(".")[2] in ("query", "key") else 0.0
 
 
 def initial_std(config: "ModelConfig", kind: Kind, fan_in: int) -> float:

@@ -7,7 +7,7 @@ Each replaces only what is still stock, and a stand-alone model gets none.
 
 from flax import nnx
 
-from jax_gpt.attention import Attention, attend, project
+from jax_gpt.attention import Attention, attend, attend_with_cudnn, project
 from jax_gpt.kernels import matmul
 from jax_gpt.kernels.attention import attend_in_blocks
 from jax_gpt.model import GPT
@@ -20,6 +20,8 @@ def install(model: GPT, fused_qkv: bool) -> None:
         if isinstance(module, Attention):
             if module.attend is attend and module.mask is None:
                 module.attend = attend_in_blocks
+            if module.attend in (attend_in_blocks, attend_with_cudnn):
+                module.attend_in_window = module.attend
             if fused_qkv and module.project is project and _alike(module):
                 module.project = matmul.project_together
 

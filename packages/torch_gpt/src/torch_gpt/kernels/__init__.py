@@ -13,7 +13,7 @@ from torch import nn
 
 from torch_gpt.attention import Attention, attend
 from torch_gpt.kernels import matmul
-from torch_gpt.kernels.attention import attend_again, attend_in_blocks
+from torch_gpt.kernels.attention import attend_again, attend_in_blocks, attend_in_window
 
 if TYPE_CHECKING:  # It imports LoRA's layer, which uses these kernels.
     from torch_gpt.network import Network
@@ -28,7 +28,8 @@ class Swap(NamedTuple):
 
 
 def inference_kernels(network: "Network") -> list[Swap]:
-    return [
+    windows = [Swap(part, "attend_in_window", attend_in_window) for part in _stock(network)]
+    return windows + [
         Swap(module, "__class__", matmul.Linear)
         for module in ([] if network.outline.standalone else network.module.modules())
         if type(module) is nn.Linear
@@ -41,16 +42,22 @@ def training_kernels(network: "Network") -> list[Swap]:
     swaps = inference_kernels(network)
     if not next(network.module.parameters()).is_cpu:
         return swaps
-    swaps += [
-        Swap(module, "attend", attend_again if network.outline.lora.rank else attend_in_blocks)
-        for module in network.module.modules()
-        if isinstance(module, Attention) and module.attend is attend and module.mask is None
-    ]
+    blocked = attend_again if network.outline.lora.rank else attend_in_blocks
+    names = "attend", "attend_in_window"
+    swaps += [Swap(part, name, blocked) for part in _stock(network) for name in names]
     if network.outline.fused and type(table := network.gpt.token_embedding) is nn.Embedding:
         # A tied head has a dense gradient already, so the embedding need only add its rows to it.
         tied = network.gpt.head is None and network.gpt.output_head().weight is table.weight
         swaps += [Swap(table, "sparse", True)] * (tied and not table.scale_grad_by_freq)
     return swaps
+
+
+def _stock(network: "Network") -> list[Attention]:
+    return [
+        module
+        for module in network.module.modules()
+        if isinstance(module, Attention) and module.attend is attend and module.mask is None
+    ]
 
 
 @contextmanager
