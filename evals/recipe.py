@@ -49,6 +49,9 @@ NANOCHAT = {
     192: (2_457_600, 16.5, 4.184),
 }
 """By width: the tokens, millions of FLOPs a token, and test loss of nanochat at commit 92d63d4."""
+SHAPE_KEYS = "model.width", "model.layers", "model.heads", "model.mlp_width"
+SHAPES = {(64, 4, 2, 160): 64, (80, 2, 3, 160): 64, (144, 3, 5, 320): 128, (208, 3, 8, 544): 192}
+"""Ours, with the width of the nanochat whose FLOPs they fit. The first is that model's shape."""
 WIDTHS, FACTORS = (32, 96, 256), (0.5, 1, 2)
 PROMPTS, NEW_TOKENS = ("The city was", "In 1950, she", "Water is", "He said that", "A"), 40
 PARTS = {
@@ -143,9 +146,10 @@ def export_table(runs: pd.DataFrame) -> Iterator[Row]:
 
 def nanochat_runs() -> Iterator[Row]:
     for seed in (1, 2, 3):
-        for width, (tokens, _, _) in NANOCHAT.items():
-            shape = {"model.width": width, "model.layers": 4, "train.compile": True}
-            yield shape | {"train.tokens": tokens, "train.batch_size": 12, "train.seed": seed}
+        for sizes, width in SHAPES.items():
+            shape = dict(zip(SHAPE_KEYS, sizes, strict=True)) | {"model.head_dim": 32}
+            length = {"train.tokens": NANOCHAT[width][0], "train.batch_size": 12}
+            yield shape | length | {"train.compile": True, "train.seed": seed}
 
 
 def widths_runs() -> Iterator[Row]:
@@ -161,17 +165,18 @@ def transfer_runs() -> Iterator[Row]:
 
 
 def nanochat_table(runs: pd.DataFrame) -> Iterator[Row]:
-    for width, own in runs.groupby("model.width"):
-        tokens, flops, loss = NANOCHAT[int(str(width))]
-        assert (own["tokens"] == tokens).all()
+    for sizes, width in SHAPES.items():
+        (tokens, flops, loss), own = NANOCHAT[width], runs[runs["model.width"] == sizes[0]]
+        assert (own["tokens"] == tokens).all() and (own["flops"] <= flops * 1e6).all()
         yield {
-            "Width": width,
             "Tokens": f"{tokens:,}",
-            "FLOPs a token": f"{own['flops'].max() / 1e6:.2f}M",
-            "nanochat's FLOPs": f"{flops}M",
-            "Test loss by seed": ", ".join(f"{one:.3f}" for one in own["loss"]),
+            "nanochat's width": width,
+            "Its FLOPs a token": f"{flops}M",
+            "Its loss": f"{loss:.3f}",
+            "Our width, layers, heads, MLP": ", ".join(map(str, sizes)),
+            "Our FLOPs": f"{own['flops'].max() / 1e6:.2f}M",
+            "Our loss by seed": ", ".join(f"{one:.3f}" for one in own["loss"]),
             "Mean": f"{own['loss'].mean():.3f}",
-            "nanochat's loss": f"{loss:.3f}",
         }
 
 

@@ -124,7 +124,7 @@ def test_a_tokenizer_that_llama_cpp_would_get_wrong_is_refused(inner, reason, tm
     [
         (GPT2.changed(mlp="relu2"), "mlp=relu2"),
         (GPT2.changed(mlp="gelu"), "mlp=gelu.*--approximate"),
-        (QWEN3.changed(qkv_bias=True), "qkv_bias=true"),
+        (QWEN3.changed(attention_output_bias=True), "attention_output_bias=true"),
         (QWEN3.changed(rope_factor=2), "rope_factor=2"),
         (LLAMA.changed(layers=0), "at least one block"),
     ],
@@ -232,6 +232,7 @@ def test_llama_cpp_gives_our_token_ids(kind, llama_cpp, tmp_path):
         (QWEN2, "llama", "f32", 1e-5),
         (QWEN2.changed(width=40), "qwen2", "f32", 1e-5),
         (QWEN3, "qwen3", "f32", 1e-5),
+        (QWEN3.changed(qkv_bias=True), "qwen3", "f32", 1e-5),
         (ROOMY.changed(qk_norm=True), "qwen3", "f16", 3e-3),
         (ROOMY, "llama", "q8_0", 5e-2),
         (GPT2.changed(width=96, head_dim=32, value_dim=32), "gpt2", "q8_0", 5e-2),

@@ -83,7 +83,8 @@ def _demands(config: ModelConfig) -> Table:
         return blocks | gpt2_block(config) | {"mlp": "gelu_tanh", "qkv_bias": True}
     if not config.qk_norm:
         return blocks | llama_block(config)
-    biases = dict.fromkeys(("qkv_bias", "attention_output_bias", "mlp_bias"), False)
+    # Its qwen3 has read biases of queries, keys and values since April 2026 (llama.cpp#21245).
+    biases = dict.fromkeys(("attention_output_bias", "mlp_bias"), False)
     qwen3 = {"qk_norm": True, "qk_norm_gain": True, "rope_factor": 1.0}
     return blocks | llama_block(config) | biases | qwen3
 
