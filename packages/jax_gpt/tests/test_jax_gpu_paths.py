@@ -10,7 +10,7 @@ import pytest
 from jax_gpt import optim, step
 from jax_gpt.backend import JaxModel
 from jax_gpt.device import GPU_FLAGS, MEMORY_VARIABLES, prepare_process
-from jax_gpt.kernels import loss, matmul
+from jax_gpt.kernels import loss
 from jax_gpt.network import built_in
 from jax_gpt.sharding import bind_address
 from support import GPT2, LLAMA, placed, plain_gradients, random_batch, worst
@@ -50,15 +50,6 @@ def test_the_switches_in_combination_give_the_plain_gradients(config, switches, 
     monkeypatch.setattr(loss, "fused_loss_rows", lambda *_: 40)
     found = as_on_a_gpu(config, **switches).gradients(BATCH)
     assert worst(found, plain_gradients(config, BATCH)) < limit
-
-
-@pytest.mark.parametrize("first", [False, True])
-@pytest.mark.parametrize("widths", [(3, 4), (4, 3)])
-def test_the_transposed_product_on_any_make_of_processor(first, widths, monkeypatch):
-    monkeypatch.setattr(matmul, "TRANSPOSE_FIRST", first)
-    a, b = (np.random.default_rng(width).random((2, 5, width), np.float32) for width in widths)
-    found = jax.jit(lambda a, b: matmul.transposed_product(a, b))(a, b)
-    np.testing.assert_allclose(found, a.mT @ b, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("precision", "cudnn"), [("bf16", True), ("fp32", False)])

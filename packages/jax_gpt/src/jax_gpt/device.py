@@ -75,8 +75,8 @@ def choose_platform(asked: str) -> str:
 def choose_runtime(options: BackendOptions, world: World) -> Runtime:
     device: Any = world.device
     ampere = device.platform == "gpu" and float(getattr(device, "compute_capability", 0)) >= 8
-    # On a CPU, XLA is no faster in bf16, even where the processor has the instructions.
-    fastest = {"cpu": "fp32", "gpu": "bf16" if ampere else "fp16"}.get(device.platform, "bf16")
+    on_cpu = "bf16" if machine.has_bf16() else "fp32"
+    fastest = {"cpu": on_cpu, "gpu": "bf16" if ampere else "fp16"}.get(device.platform, "bf16")
     precision = precision_on(options.precision, device.platform == "gpu", fastest)
     switched_on("cuda_graph", options.cuda_graph, False, "in JAX, XLA decides on CUDA graphs")
 

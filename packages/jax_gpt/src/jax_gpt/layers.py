@@ -120,7 +120,8 @@ class MLP(nnx.Module):
 
     # A method, since Flax would not let a module replace an attribute that began as a function.
     def activation(self, x: Array) -> Array:
-        return ACTIVATIONS[self.kind](x)
+        # In half precision, a CPU would round after each of its operations.
+        return ACTIVATIONS[self.kind](x.astype(jnp.float32)).astype(x.dtype)
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         # The backward pass keeps its input, and none of its parts. JAX caches a trace by its
@@ -140,8 +141,13 @@ class Head(NamedTuple):
     dtype: DTypeLike
 
     def __call__(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocab"]:
-        logits = jnp.inner(hidden.astype(self.dtype), self.weight.astype(self.dtype))
-        logits = logits.astype(jnp.float32)
+        given = hidden.astype(self.dtype), self.weight.astype(self.dtype)
+        # A CPU uses its bf16 instructions only for a result in fp32.
+        logits: Array = jax.lax.platform_dependent(
+            *given,
+            cpu=partial(jnp.inner, preferred_element_type=jnp.float32),
+            default=lambda a, b: jnp.inner(a, b).astype(jnp.float32),
+        )
         if self.bias is not None:
             logits += self.bias
         return self.cap * jnp.tanh(logits / self.cap) if self.cap else logits

@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
+from jax_gpt.kernels.matmul import INNER, product
 from jax_gpt.state import Arrays, Plan, Step
 from twingpt.backend import OptimizerState, muon
 from twingpt.backend.rates import rates
@@ -105,8 +106,8 @@ def orthogonalise(
     x = (x / jnp.maximum(jnp.linalg.matrix_norm(x, keepdims=True), muon.EPS)).astype(dtype)
 
     def iterate(_: Array, x: Array) -> Array:
-        gram = x @ x.mT
-        return a * x + (b * gram + c * (gram @ gram)) @ x
+        gram = product(x, x, INNER)
+        return a * x + product(b * gram + c * product(gram, gram), x)
 
     x = jax.lax.fori_loop(0, muon.STEPS, iterate, x)
     return (x.mT if tall else x).astype(jnp.float32)

@@ -43,7 +43,8 @@ class Plan:
         """`network.module`, with the backend's kernels in it. It is a GPT where `outline.fused`."""
         model: GPT = self.network.module(arrays, key)
         if not self.outline.standalone:
-            kernels.install(model, fused_qkv and self.runtime.fused_qkv)
+            runtime = self.runtime
+            kernels.install(model, fused_qkv and runtime.fused_qkv, runtime.platform == "cpu")
         return model
 
     def put(self, tensors: Tensors) -> Arrays:

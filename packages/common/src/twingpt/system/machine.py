@@ -11,10 +11,19 @@ from pathlib import Path
 
 def processor() -> str:
     """The processor's name, with the number of cores that this process may use."""
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    found = re.search(r"model name\s*: (.+)", _cpu_info())
     name = found[1] if found else platform.machine()
     return f"{name} ({cores()} {'core' if cores() == 1 else 'cores'})"
+
+
+def has_bf16() -> bool:
+    """Whether Linux says that the processor has instructions for products in bf16."""
+    return "avx512_bf16" in _cpu_info()
+
+
+def _cpu_info() -> str:
+    info = Path("/proc/cpuinfo")
+    return info.read_text() if info.exists() else ""
 
 
 def cores() -> int:

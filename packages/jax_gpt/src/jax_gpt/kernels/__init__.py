@@ -5,18 +5,23 @@ they stand only in the backend's own copy of the model, and `Model.native` stays
 Each replaces only what is still stock, and a stand-alone model gets none.
 """
 
+import jax.numpy as jnp
 from flax import nnx
 
 from jax_gpt.attention import Attention, attend, attend_with_cudnn, project
-from jax_gpt.kernels import matmul
+from jax_gpt.kernels import matmul, norm
 from jax_gpt.kernels.attention import attend_in_blocks
 from jax_gpt.model import GPT
 
 
-def install(model: GPT, fused_qkv: bool) -> None:
+def install(model: GPT, fused_qkv: bool, on_cpu: bool) -> None:
     for _, module in nnx.iter_modules(model):
         if isinstance(module, nnx.Linear) and matmul.is_plain(module):
             module.dot_general = matmul.linear
+            if on_cpu and module.bias is not None and module.dtype in (jnp.bfloat16, jnp.float16):
+                object.__setattr__(module, "__class__", matmul.Linear)
+        if on_cpu and (kind := type(module)) in (nnx.LayerNorm, nnx.RMSNorm):
+            object.__setattr__(module, "__class__", norm.FASTER.get(kind.__call__, kind))
         if isinstance(module, Attention):
             if module.attend is attend and module.mask is None:
                 module.attend = attend_in_blocks

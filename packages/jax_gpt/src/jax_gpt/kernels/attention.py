@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jax_gpt import attention
-from jax_gpt.kernels.matmul import transposed_product
+from jax_gpt.kernels.matmul import INNER, TRANSPOSED, product, wide_product
 from twingpt.backend.windows import spans
 
 
@@ -54,12 +54,12 @@ def _forward(window: int, q: Array, k: Array, v: Array) -> tuple[Array, Any]:
     """The softmax's division moves to the output, which is far smaller than the weights."""
     times, weights, sums, mixed = jnp.arange(q.shape[1]) // (q.shape[1] // k.shape[1]), [], [], []
     for rows, keys in _blocks(q.shape[1], k.shape[1], window):
-        scores = jnp.matmul(q[:, rows], k[:, keys].mT, preferred_element_type=jnp.float32)
+        scores = wide_product(q[:, rows], k[:, keys], INNER)
         back = times[rows, None] - jnp.arange(keys.start, keys.stop)
         scores = jnp.where((back >= 0) & (back < window) if window else back >= 0, scores, -jnp.inf)
         weights.append(jnp.exp(scores - scores.max(-1, keepdims=True)).astype(v.dtype))
         sums.append(weights[-1].sum(-1, jnp.float32, keepdims=True))
-        mixed.append(jnp.matmul(weights[-1], v[:, keys], preferred_element_type=jnp.float32))
+        mixed.append(wide_product(weights[-1], v[:, keys]))
     total = jnp.concatenate(sums, 1)
     output = (jnp.concatenate(mixed, 1) / total).astype(v.dtype)
     return output, (q, k, v, weights, total, output)
@@ -74,15 +74,20 @@ def _backward(window: int, saved: Any, d_output: Array) -> tuple[Array, Array, A
     # the forward pass's overlapping slices of the keys and values until now.
     zero = (0 * means[0, 0, 0]).astype(v.dtype)
     k, v = k + zero, v + zero
-    d_q, d_k, d_v = [], jnp.zeros_like(k), jnp.zeros_like(v)
+    # These two are summed transposed, since the queries are cheaper to transpose than the weights.
+    d_q, (d_k, d_v) = [], (jnp.zeros(x.mT.shape, jnp.float32) for x in (k, v))
     for (rows, keys), weight in zip(_blocks(q.shape[1], k.shape[1], window), weights, strict=True):
-        d_weight = jnp.matmul(d_output[:, rows], v[:, keys].mT, preferred_element_type=jnp.float32)
+        d_weight = wide_product(d_output[:, rows], v[:, keys], INNER)
         d_scores = (weight * (d_weight - means[:, rows])).astype(q.dtype)
-        unseen = (0, 0), (keys.start, k.shape[1] - keys.stop), (0, 0)
-        d_q.append(d_scores @ k[:, keys])
-        d_k += jnp.pad(transposed_product(d_scores, q[:, rows]), unseen)
-        d_v += jnp.pad(transposed_product(weight, d_output[:, rows]), unseen)
-    return jnp.concatenate(d_q, 1), d_k, d_v
+        d_q.append(product(d_scores, k[:, keys]))
+        d_k = _added(d_k, keys, wide_product(q[:, rows], d_scores, TRANSPOSED))
+        d_v = _added(d_v, keys, wide_product(d_output[:, rows], weight, TRANSPOSED))
+    return jnp.concatenate(d_q, 1), d_k.astype(k.dtype).mT, d_v.astype(v.dtype).mT
+
+
+def _added(total: Array, keys: slice, part: Array) -> Array:
+    """In place. A sum of padded parts would be fused into one slow loop."""
+    return jax.lax.dynamic_update_slice_in_dim(total, total[:, :, keys] + part, keys.start, 2)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

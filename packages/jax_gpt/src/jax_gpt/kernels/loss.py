@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from jax_gpt.kernels.matmul import TRANSPOSED, wide_product
 from jax_gpt.layers import Head
 from twingpt.backend import IGNORE, fused_loss_rows
 
@@ -83,8 +84,8 @@ def chunked_loss(
             d_bias = None if padded.bias is None else d_logits.sum(0, jnp.float32)
             d_logits = d_logits.astype(head.dtype)
             # The head's gradient is kept transposed: the other way, XLA would copy the logits.
-            d_turned = jnp.matmul(part.T, d_logits, preferred_element_type=jnp.float32)
-            d_part = jnp.matmul(d_logits, padded.weight, preferred_element_type=jnp.float32)
+            d_turned = wide_product(part, d_logits, TRANSPOSED)
+            d_part = wide_product(d_logits, padded.weight)
             return jax.tree.map(jnp.add, sums, (losses, d_turned, d_bias)), d_part
 
         zeros = jax.tree.map(jnp.zeros_like, ((scales[0],) * 2, table[0].T, table[1]))
