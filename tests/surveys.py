@@ -13,7 +13,7 @@ SHARDINGS = ("replicated", "fsdp")
 RAGGED = random_batch(GPT2, rows=7, ragged=True)
 SHORT = ("train.steps=16", "train.eval_every=8")
 DIAGNOSED = "train.diagnostics_every=8"
-SHORT_MUON = (MUON, "train.steps=8", "train.recompute=true")
+SHORT_MUON = (MUON, "optimizer.normuon=true", "train.steps=8", "train.recompute=true")
 
 
 def survey(backend, devices, folder, data):

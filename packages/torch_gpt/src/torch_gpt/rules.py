@@ -175,27 +175,27 @@ class Muon:
         self.rates = [rates[name] for name in moments.parameters]
 
     def update(self, step: Step) -> None:
+        """The number of kernels that it launches does not grow with the number of matrices."""
         gradients, divisor, finite, lr = step
-        config, world, parameters = self.config, self.moments.world, self.moments.parameters
-        stacked = torch.stack([gradients[name] for name in parameters]) / divisor
-        (first,), directions = self.moments.of.values(), []
-        for held, gradient in zip(first.values(), torch.where(finite, stacked, 0.0), strict=True):
-            momentum = world.local(held)
-            momentum.lerp_(gradient, finite * (1 - config.muon_momentum))
-            direction = torch.empty_like(held)
-            torch.lerp(gradient, momentum, config.muon_momentum, out=world.local(direction))
-            directions.append(world.whole(direction))
-        whole = torch.stack(directions)  # A tensor may itself be a stack of matrices.
-        updates = orthogonalise(whole.flatten(0, -3), self.dtype).reshape(whole.shape)
+        kept, world, named = self.config.muon_momentum, self.moments.world, self.moments.parameters
+        (first,), parameters = self.moments.of.values(), [*map(world.local, named.values())]
+        stacked = torch.where(finite, torch.stack([gradients[n] for n in named]).div_(divisor), 0.0)
+        momenta = [*map(world.local, first.values())]
+        moved = torch.stack(momenta).lerp_(stacked, finite * (1 - kept))
+        torch._foreach_copy_(momenta, moved.unbind())
+        directions = world.gathered(stacked.lerp_(moved, kept), next(iter(named.values())))
+        del moved
+        # A tensor may itself be a stack of matrices.
+        updates = orthogonalise(directions.flatten(0, -3), self.dtype).reshape(directions.shape)
         if self.neurons:
             updates = self.neurons.even_out(updates, finite)
-        factors = {}  # Most matrices share their rate, and each product is a kernel's launch.
         for rate in dict.fromkeys(self.rates):
-            own = finite * (lr * rate.lr)
-            factors[rate] = 1 - own * rate.weight_decay, -own * muon.update_scale(updates.shape)
-        for parameter, update, rate in zip(parameters.values(), updates, self.rates, strict=True):
-            kept, size = factors[rate]
-            world.local(parameter).mul_(kept).addcmul_(world.share_of(update), size)
+            places = [place for place, one in enumerate(self.rates) if one == rate]
+            chosen, own = [parameters[place] for place in places], finite * (lr * rate.lr)
+            changes = [world.share_of(updates[place]) for place in places]
+            torch._foreach_mul_(changes, -own * muon.update_scale(updates.shape))
+            torch._foreach_mul_(chosen, 1 - own * rate.weight_decay)
+            torch._foreach_add_(chosen, changes)
 
     def state(self) -> dict[str, Tensors]:
         return self.moments.copied() | (self.neurons.copied() if self.neurons else {})
@@ -212,4 +212,4 @@ def orthogonalise(
     for _ in range(muon.STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.mT if tall else x).float()
+    return (x.mT if tall else x).to(torch.float32, memory_format=torch.contiguous_format, copy=True)

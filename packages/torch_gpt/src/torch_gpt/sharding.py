@@ -97,6 +97,16 @@ class World:
     def whole(self, tensor: Tensor) -> Tensor:
         return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
+    def gathered(self, shares: Tensor, like: Tensor) -> Tensor:
+        """From a stack of this process's shares of tensors like `like`, that of the whole ones."""
+        if not self.sharded:
+            return shares
+        padded = shares.new_zeros(len(shares), -(-len(like) // self.size), *like.shape[1:])
+        padded[:, : shares.shape[1]] = shares
+        parts = [torch.empty_like(padded) for _ in range(self.size)]
+        dist.all_gather(parts, padded)
+        return torch.cat(parts, 1)[:, : len(like)]
+
     def share_of(self, whole: Tensor) -> Tensor:
         """The rows of `whole` that FSDP gives this process."""
         if not self.sharded:
