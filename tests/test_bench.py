@@ -1,6 +1,7 @@
 """The benchmark's plumbing and arithmetic. Nothing here asserts a speed."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -11,9 +12,9 @@ from small_runs import assert_one_error, book
 from support import GPT2, LLAMA, fake_workers, placed, random_batch
 from twingpt.backend.comparing import TOLERANCE, enlarged_weights, relative_error
 from twingpt.backend.parameters import forward_flops
-from twingpt.bench import running, timing
+from twingpt.bench import llama_cpp, running, timing
 from twingpt.bench.nanogpt_style import NanoStyleGPT
-from twingpt.bench.results import BENCH_FILE, Bench, SpeedComparison, Timing
+from twingpt.bench.results import BENCH_FILE, LIMIT, Bench, SpeedComparison, Timing
 from twingpt.config.loading import load_config
 
 
@@ -55,6 +56,12 @@ def test_every_task_runs(cli, tmp_path, monkeypatch):
     assert all(tables[task] for task in ("train", "score", "decode", "cache", "loop", "prepare"))
     assert tables["train"][-1]["Contender"] == "nanoGPT-style"
     assert all(row["After pause"] > 0 for row in tables["train"])
+    ours, limits = ([r for r in tables["decode"] if r["Contender"] == n] for n in ("torch", LIMIT))
+    for row, limit in zip(ours, limits, strict=True):
+        assert row["Of limit"] == pytest.approx(row["Tokens/s"] / limit["Tokens/s"])
+    assert [row["Batch"].split()[0] for row in ours] == ["1", "8"]
+    has_llama_cpp = any(row["Contender"] == "llama.cpp" for row in tables["decode"])
+    assert has_llama_cpp == bool(shutil.which(llama_cpp.PROGRAM))
 
 
 @pytest.mark.parametrize("changes", [{}, {"tied": False, "qkv_bias": False, "mlp": "gelu"}])

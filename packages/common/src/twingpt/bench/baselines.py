@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from twingpt.backend import micro_batch_rows
-from twingpt.backend.parameters import initial_weights
+from twingpt.backend.parameters import forward_flops, initial_weights
 from twingpt.bench.nanogpt_style import NanoStyleGPT
 from twingpt.bench.work import LR, Baseline, Work, decoding, random_batch
 from twingpt.config import Config
@@ -27,7 +27,7 @@ def baseline_work(task: str, config: Config, on_gpu: bool, baseline: Baseline) -
     model, versions = _model(config, baseline)
     model.to(device).train(task == "train")
     forward = torch.compile(model) if baseline.compiled else model
-    batch, (prompt, new) = random_batch(config), decoding(config, task)
+    batch, (prompts, new) = random_batch(config), decoding(config, task)
     limit = config.train.micro_batch_size
     rows = micro_batch_rows(len(batch.inputs), None if limit == "auto" else limit)
     inputs, targets = (
@@ -62,7 +62,7 @@ def baseline_work(task: str, config: Config, on_gpu: bool, baseline: Baseline) -
 
     def decode() -> None:
         with autocast():
-            ids = torch.tensor([prompt], device=device)
+            ids = torch.tensor(prompts, device=device)
             model.generate(ids, do_sample=False, min_new_tokens=new, max_new_tokens=new)
 
     def run(times: int) -> None:
@@ -73,7 +73,20 @@ def baseline_work(task: str, config: Config, on_gpu: bool, baseline: Baseline) -
             torch.cuda.synchronize()
 
     memory = torch.cuda.max_memory_allocated if on_gpu else machine.peak_memory
-    return Work(run, new if task == "decode" else batch.count, versions, memory, _profile)
+    tokens = len(prompts) * new if task == "decode" else batch.count
+    return Work(run, tokens, versions, memory, _profile)
+
+
+def reading_work(config: Config, on_gpu: bool) -> Work:
+    """Read as many bytes as a decoding step's matrices hold, and do next to nothing with them."""
+    item = 2 if config.train.precision in HALF else 4
+    size = int(forward_flops(config.model, 0)) // 2 * item
+    weights = torch.ones(size // 4, device="cuda" if on_gpu else "cpu")
+
+    def run(times: int) -> None:
+        float([weights.sum() for _ in range(times)][-1])
+
+    return Work(run, config.train.batch_size, peak_memory=lambda: None)
 
 
 def _model(config: Config, baseline: Baseline) -> tuple[Any, dict[str, str]]:

@@ -6,6 +6,8 @@ from typing import Literal
 from twingpt.system.records import Name, Record, StoredRecord
 
 BENCH_FILE = "bench.json"
+LIMIT = "bandwidth limit"
+"""Beside the decoders: the tokens a second if a step only read its matrices from memory."""
 Task = Literal["train", "score", "decode", "cache", "loop", "prepare"]
 
 

@@ -16,8 +16,8 @@ from twingpt.backend.loader import load_backend
 from twingpt.backend.lora import adapted_layers
 from twingpt.backend.parameters import count, forward_flops
 from twingpt.backend.workers import backend_workers
-from twingpt.bench import work
-from twingpt.bench.results import BENCH_FILE, Bench, SpeedComparison, Task
+from twingpt.bench import llama_cpp, work
+from twingpt.bench.results import BENCH_FILE, LIMIT, Bench, SpeedComparison, Task
 from twingpt.bench.timing import Implementation, measure
 from twingpt.bench.work import Baseline
 from twingpt.config import Config, ModelConfig
@@ -41,6 +41,7 @@ from twingpt.weights.layouts.huggingface_export import why_inexpressible
 TASKS: tuple[Task, ...] = get_args(Task)
 # The most tokens of a batch that is timed whole, and how many are timed of a larger one.
 CPU_TOKENS, GPU_TOKENS = (2048, 1024), (16_384, 16_384)
+DECODED_ROWS = (1, 8)
 TRAINING_BYTES, PROCESS_BYTES = 16, 1_300_000_000
 """For each parameter, and for the framework and the activations."""
 
@@ -126,17 +127,19 @@ class _Comparisons:
                 yield from map(self._loop, self.request.backends)
             else:
                 for source in self.request.configs:
-                    yield from self._model(task, source)
+                    for config in self._configs(task, source):
+                        yield from self._model(task, Path(source).stem, config)
 
-    def _model(self, task: Task, source: str) -> Iterator[Entry]:
+    def _configs(self, task: Task, source: str) -> list[Config]:
+        """One for each batch size that is timed. The user's own replaces ours."""
+        load = partial(load_config, source, vocab_size=PLACEHOLDER_VOCAB_SIZE)
+        given = self.request.settings
+        sizes = DECODED_ROWS if task == "decode" else [timed_rows(load(given), self.on_gpu)]
+        configs = (load(overridden({"train": {"batch_size": rows}}, given)) for rows in sizes)
+        return list({config.train.batch_size: config for config in configs}.values())
+
+    def _model(self, task: Task, name: str, loaded: Config) -> Iterator[Entry]:
         request = self.request
-        whole = load_config(source, request.settings, vocab_size=PLACEHOLDER_VOCAB_SIZE)
-        rows = timed_rows(whole, self.on_gpu)
-        settings = overridden({"train": {"batch_size": rows}}, request.settings)
-        loaded, name = (
-            load_config(source, settings, vocab_size=PLACEHOLDER_VOCAB_SIZE),
-            Path(source).stem,
-        )
         # On a CPU, `loss` and `generate` are timed as they run by default.
         usual = set(self.precisions.values()) if task == "train" or self.on_gpu else {"fp32"}
         asked = loaded.train.precision
@@ -164,8 +167,9 @@ class _Comparisons:
             if not names:
                 continue
             ours = [self._ours(backend, backend, task, config) for backend in names]
+            ours += [] if files or adapts or task == "cache" else self._baselines(task, config)
             if task != "cache":
-                yield empty, [*ours, *([] if files or adapts else self._baselines(task, config))]
+                yield self._decoding(config, empty, ours) if task == "decode" else (empty, ours)
                 continue
             for one in ours:
                 label = f"{one.name}, no cache"
@@ -173,6 +177,22 @@ class _Comparisons:
                     empty,
                     [one, self._ours(label, one.name, "uncached", config, is_baseline=True)],
                 )
+
+    def _decoding(
+        self, config: Config, empty: SpeedComparison, timed: list[Implementation]
+    ) -> Entry:
+        """With the limit that memory sets, and on a CPU with llama.cpp."""
+        absent, shape = empty.absent, (config.train.batch_size, work.decoding(config, "decode")[1])
+        if not config.code.files:
+            reason = "it is timed on a CPU only" if self.on_gpu else llama_cpp.why_absent(config)
+            if reason:
+                absent = absent | {"llama.cpp": reason}
+            else:
+                build = partial(llama_cpp.llama_cpp_work, config, self.scratch)
+                timed = [*timed, Implementation("llama.cpp", build, is_baseline=True)]
+            reading = partial(_reading_work, config, self.on_gpu)
+            timed = [*timed, Implementation(LIMIT, reading, self.request.pythons.get("torch"))]
+        return empty.model_copy(update={"absent": absent, "shape": shape}), timed
 
     def _ours(
         self, name: str, backend: str, task: str, config: Config, is_baseline: bool = False
@@ -261,6 +281,12 @@ def _baseline_work(task: Task, config: Config, on_gpu: bool, baseline: Baseline)
     with needs_extra("torch", "The baseline"):
         from twingpt.bench.baselines import baseline_work
     return baseline_work(task, config, on_gpu, baseline)
+
+
+def _reading_work(config: Config, on_gpu: bool) -> work.Work:
+    with needs_extra("torch", "The bandwidth limit"):
+        from twingpt.bench.baselines import reading_work
+    return reading_work(config, on_gpu)
 
 
 def _help_seconds() -> float:

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from twingpt.backend.workers import Worker, start_worker
-from twingpt.bench.results import Timing
+from twingpt.bench.results import LIMIT, Timing
 from twingpt.bench.work import Work
 from twingpt.system import machine
 from twingpt.system.console import note, warn
@@ -114,7 +114,7 @@ def _warmed_up(
             versions, first = built.result()
             first, second = first or worker.call(_first_call), worker.call(_seconds, 1)
         except (UserError, RuntimeError) as error:
-            if not one.is_baseline:
+            if not one.is_baseline and one.name != LIMIT:
                 raise
             found.absent[one.name] = str(error).strip().splitlines()[-1]
             warn(f"{one.name} is left out: {found.absent[one.name]}")

@@ -27,7 +27,7 @@ from twingpt.training.pretrain import Pretraining
 from twingpt.training.state import open_run
 from twingpt.usercode.code import read_code
 
-NEW_TOKENS, SHORT_PROMPT, LONG_PROMPT = 128, 8, 512
+NEW_TOKENS, BATCHED_TOKENS, SHORT_PROMPT, LONG_PROMPT = 128, 32, 8, 512
 UNCACHED_STRIDE = 16
 """Without a cache, only one token in this many is made: each costs a whole forward pass."""
 LR = 1e-4
@@ -69,11 +69,12 @@ def random_batch(config: Config) -> Batch:
     return Batch(ids[:, :-1], ids[:, 1:])
 
 
-def decoding(config: Config, task: str) -> tuple[list[int], int]:
-    """The prompt, and how many tokens to add. Both shrink to fit a short context."""
-    context = config.model.context
-    length = min(SHORT_PROMPT if task == "decode" else LONG_PROMPT, context // 2)
-    return [n % config.model.vocab_size for n in range(length)], min(NEW_TOKENS, context // 2)
+def decoding(config: Config, task: str) -> tuple[list[list[int]], int]:
+    """The prompts, and how many tokens to add to each. Both shrink to fit a short context."""
+    model, rows = config.model, config.train.batch_size if task == "decode" else 1
+    length = min(SHORT_PROMPT if task == "decode" else LONG_PROMPT, model.context // 2)
+    prompts = np.arange(rows * length).reshape(rows, length) % model.vocab_size
+    return prompts.tolist(), min(NEW_TOKENS if rows == 1 else BATCHED_TOKENS, model.context // 2)
 
 
 def model_work(task: str, config: Config, name: str, device: str) -> Work:
@@ -82,7 +83,7 @@ def model_work(task: str, config: Config, name: str, device: str) -> Work:
     lora = config.lora if task == "train" else NO_LORA  # A tuned model is used merged.
     model = backend.model(config.model, None, read_code(config.code), lora=lora)
     batch = random_batch(config)
-    (prompt, new), tokens = decoding(config, task), batch.count
+    (prompts, new), tokens = decoding(config, task), batch.count
     if task == "train":
         trainer = model.trainer(
             config.optimizer, None, micro_batch_size(config, backend, model.outline)
@@ -91,12 +92,12 @@ def model_work(task: str, config: Config, name: str, device: str) -> Work:
     elif task == "score":
         run = repeated(lambda: model.score(batch))
     elif task == "uncached":
-        lengths = range(
-            len(prompt) + min(UNCACHED_STRIDE, new) // 2, len(prompt) + new, UNCACHED_STRIDE
-        )
+        start = len(prompts[0])
+        lengths = range(start + min(UNCACHED_STRIDE, new) // 2, start + new, UNCACHED_STRIDE)
         run, tokens = repeated(lambda: _uncached(model, lengths)), len(lengths)
     else:
-        run, tokens = repeated(lambda: generate(model, [prompt], Sampling(max_new_tokens=new))), new
+        run = repeated(lambda: generate(model, prompts, Sampling(max_new_tokens=new)))
+        tokens = len(prompts) * new
     meter = backend.meter
     matmul = meter.matmul_flops if task in ("train", "score") else None
     return Work(run, tokens, backend.info.versions, meter.peak_memory, meter.profile, matmul)

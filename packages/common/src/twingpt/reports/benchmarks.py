@@ -6,7 +6,7 @@ from statistics import median
 import pandas as pd
 from matplotlib.figure import Figure
 
-from twingpt.bench.results import BENCH_FILE, Bench, SpeedComparison, Task, Timing
+from twingpt.bench.results import BENCH_FILE, LIMIT, Bench, SpeedComparison, Task, Timing
 from twingpt.reports.document import Chart, ReportSection, Table
 from twingpt.reports.figures import COLOURS, GREY, figure, label, png
 from twingpt.reports.tables import Formats
@@ -16,7 +16,7 @@ from twingpt.system.console import size
 TITLES: dict[Task, str] = {
     "train": "Training: forward, backward, clipping and the update",
     "score": "Scoring",
-    "decode": "Greedy decoding of 128 tokens after a short prompt",
+    "decode": "Greedy decoding after a short prompt",
     "cache": "Decoding 128 tokens after a prompt of 512, with and without the KV cache",
     "loop": "The training loop, around a step that takes no time",
     "prepare": "Preparing text",
@@ -30,6 +30,7 @@ HEADINGS = {
     "Memory": "Relative memory",
     "Compile": "Warm-up",
     "Of matmul": "Utilisation",
+    "Of limit": "Share of the limit",
     "After pause": "Speed after a pause",
     "Loop's cost": "Overhead",
 }
@@ -41,6 +42,7 @@ FORMATS: Formats = {
     "Peak": size,
     "Compile": lambda seconds: f"{seconds:.0f} s",
     "Of matmul": ".0%",
+    "Of limit": ".0%",
     "MFU": ".0%",
     "After pause": ".0%",
     "Loop's cost": ".2%",
@@ -68,7 +70,8 @@ def bench_section(folder: Path) -> ReportSection:
         "Tokens/s is the median round's, and the range is from the slowest round to the fastest. "
         "Relative speed and memory are divided by those of the fastest baseline. Warm-up is the "
         "extra time of the first call, mostly compilation. Utilisation is the model's FLOP/s as a "
-        "share of the best rate of one large matrix product, measured between the same rounds."
+        "share of the best rate of one large matrix product, measured between the same rounds. "
+        "The bandwidth limit is the speed of a decoder that only read each matrix once a step."
     ]
     tables.append(Table("machine", pd.DataFrame([machine]), notes=notes, title="The machine"))
     chart = Chart("speed", "Speed relative to the fastest baseline", png(_speed_figure(bench)))
@@ -91,6 +94,9 @@ def _row(bench: Bench, comparison: SpeedComparison, timing: Timing) -> dict[str,
         }
     flops, memory = timing.rate * (comparison.flops_per_token or 0), timing.peak_memory
     peak = peak_flops(bench.device, comparison.precision)
+    limit = next((one.rate for one in comparison.timings if one.contender == LIMIT), None)
+    if timing.contender == LIMIT:
+        return row
     return row | {
         "Speed": baseline and timing.rate / baseline.rate,
         "Peak": memory,
@@ -99,6 +105,7 @@ def _row(bench: Bench, comparison: SpeedComparison, timing: Timing) -> dict[str,
         else None,
         "Compile": timing.compile_seconds,
         "Of matmul": flops / comparison.matmul_flops if flops and comparison.matmul_flops else None,
+        "Of limit": limit and timing.rate / limit,
         "MFU": flops / peak if flops and peak else None,
         "After pause": median(paused) / timing.rate
         if (paused := timing.rates_after_pause)
@@ -116,7 +123,7 @@ def _speed_figure(bench: Bench) -> Figure:
         for comparison in bench.races
         if comparison.task in ("train", "score", "decode") and (baseline := comparison.baseline)
         for timing in comparison.timings
-        if not timing.is_peer
+        if not timing.is_peer and timing.contender != LIMIT
     ]
     made, (panel,) = figure(height=1.2 + 0.28 * len(bars))
     names = list(dict.fromkeys(timing.contender for _, timing, _ in bars))

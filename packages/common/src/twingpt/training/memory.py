@@ -60,7 +60,7 @@ def footprint(config: Config, backend: Hardware, outline: Outline | None = None)
     hidden = {"none": 0, "swiglu": 4}.get(model.mlp, 3) * model.mlp_width
     block = 16 * model.width + item * (2 * model.width + 2 * heads + hidden)
     # Without a fused kernel, the scores are kept.
-    unfused_attention = model.dropout or model.sliding_window or outline.standalone
+    unfused_attention = model.dropout or outline.standalone
     if unfused_attention or "blocked" in backend.info.attention:
         block += (12 if unfused_attention else 5) * model.heads * config.window
     blocks = block + 4 * model.width * model.layers if train.recompute else block * model.layers
