@@ -98,7 +98,9 @@ def main() -> None:
         pytest += ["-n", str(min(machine.cores(), MOST_WORKERS)), "-p", "evals.gpu_record"]
         environment[OUTCOMES_VARIABLE] = str(report)
         tested = run_until(start + 60 * given.minutes * TEST_SHARE, pytest, environment)
-        configs = ["gpt2-124m", "demo"] if given.device == "gpu" else ["tiny", "--no-compiled-peer"]
+        configs = (
+            ["gpt2-124m", "scalable"] if given.device == "gpu" else ["tiny", "--no-compiled-peer"]
+        )
         bench = ["twingpt", "bench", *configs, "--task", "train", "--task", "decode"]
         bench += ["--rounds", "2", "--device", given.device, "--out", str(folder)]
         bench += ["--python", given.python] if given.python else []

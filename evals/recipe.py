@@ -1,6 +1,6 @@
 """Measure the preset `scalable`, as docs/recipe.md shows it.
 
-    python evals/recipe.py {nanochat,widths,transfer,export} --data DATA --out FILE [--minutes N]
+    python evals/recipe.py {nanochat,widths,transfer,decay,export} --data DATA --out FILE
 
 DATA is a folder that `twingpt prepare` wrote. Each run's result is added to FILE as it ends, and a
 run that FILE already holds is not repeated. The record's `tables` follow from its `runs`.
@@ -164,6 +164,21 @@ def transfer_runs() -> Iterator[Row]:
             yield {"model.width": width, "train.tokens": 204_800, "optimizer.lr": default * factor}
 
 
+def decay_runs() -> Iterator[Row]:
+    for seed in (1, 2):
+        for steps in (400, 4000):
+            for decay in ("auto", 0.0):
+                size = {"model.width": 32, "train.batch_size": 8, "train.steps": steps}
+                yield size | {"optimizer.weight_decay": decay, "train.seed": seed}
+
+
+def decay_table(runs: pd.DataFrame) -> Iterator[Row]:
+    for steps, own in runs.groupby("train.steps"):
+        decays = own["optimizer.weight_decay"] == "auto"
+        both = {"With weight decay": own["loss"][decays], "Without": own["loss"][~decays]}
+        yield {"Steps": steps} | {k: ", ".join(f"{x:.3f}" for x in v) for k, v in both.items()}
+
+
 def nanochat_table(runs: pd.DataFrame) -> Iterator[Row]:
     for sizes, width in SHAPES.items():
         (tokens, flops, loss), own = NANOCHAT[width], runs[runs["model.width"] == sizes[0]]
@@ -198,6 +213,7 @@ MEASURES: dict[str, tuple[Callable[[], Iterator[Row]], Callable[..., Row], Calla
     "nanochat": (nanochat_runs, lambda plan: trained_loss(plan, "test", WINDOWS), nanochat_table),
     "widths": (widths_runs, output_sizes, widths_table),
     "transfer": (transfer_runs, lambda plan: trained_loss(plan, "val", 192), transfer_table),
+    "decay": (decay_runs, lambda plan: trained_loss(plan, "val", WINDOWS), decay_table),
     "export": (export_runs, exported, export_table),
 }
 

@@ -89,6 +89,15 @@ def test_the_tuned_paths_follow_the_plain_one_with_a_head_bias_and_a_cap(backend
     assert gap(tuned, trained(tmp_path / "plain", backend, GPU, *settings, *PLAIN)) < 0.02
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_recipes_parts_and_a_window_follow_the_cpus_curve(backend, precision, tmp_path):
+    model = "mlp=swiglu", "positions=rope", "norm=rmsnorm", "qk_norm=true", "sliding_window=32"
+    optimizer = "name=muon", "muon_head=true", "normuon=true"
+    settings = *(f"model.{one}" for one in model), *(f"optimizer.{one}" for one in optimizer)
+    run = trained(tmp_path / "gpu", backend, GPU, *settings, f"train.precision={precision}")
+    assert gap(run, trained(tmp_path / "cpu", backend, "cpu", *settings)) < 0.02
+
+
 def test_check_and_parity_pass(backend):
     assert twingpt(backend, "check", "tiny", "--backend", backend, "--device", GPU)[0]["passed"]
     if backend == "torch" and has_gpu("jax"):

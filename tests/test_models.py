@@ -10,7 +10,7 @@ from flax import nnx
 
 import jax_gpt
 import torch_gpt
-from support import BACKENDS, FAMILIES, GPT2, LLAMA, placed, random_batch, worst
+from support import BACKENDS, FAMILIES, GPT2, LLAMA, QWEN3, placed, random_batch, worst
 from twingpt.backend import IGNORE, Batch
 from twingpt.backend.comparing import TOLERANCE, enlarged_weights, relative_error
 from twingpt.backend.parameters import count, initial_std, initial_weights, parameters
@@ -195,6 +195,15 @@ def test_a_named_init_has_its_spread_in_numpy_and_in_each_native_model(init):
         name, slack = parameter.name, 0.05 if len(parameter.shape) == 2 else 0.25
         for tensor in (drawn[name], in_torch[name], in_jax[flax_name(name)]):
             assert tensor.std() == pytest.approx(initial_std(config, parameter), rel=slack), name
+
+
+def test_the_scaled_init_starts_queries_and_keys_with_a_bias_in_numpy_and_each_native_model():
+    config = QWEN3.changed(layers=1, qkv_bias=True, init="scaled")
+    in_torch, in_jax = torch_gpt.GPT(config), jax_gpt.GPT(config, rngs=nnx.Rngs(0))
+    for part, expected in {"query": 2, "key": 2, "value": 0}.items():
+        native = (getattr(gpt.blocks[0].attention, part).bias[...] for gpt in (in_torch, in_jax))
+        for bias in (initial_weights(config, 0)[f"blocks.0.attention.{part}.bias"], *native):
+            assert (bias == expected).all()
 
 
 def test_the_frameworks_inits_are_their_own_defaults():
