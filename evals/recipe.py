@@ -22,6 +22,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import twingpt
+from twingpt.api.signals import pass_on
 from twingpt.backend import Batch, Model
 from twingpt.backend.comparing import relative_error
 from twingpt.backend.loader import load_backend
@@ -68,10 +69,17 @@ def windows(plan: Pretraining, split: Split, count: int) -> Batch:
     return Batch(ids[:-1].reshape(-1, CONTEXT), ids[1:].reshape(-1, CONTEXT))
 
 
+def trained(plan: Pretraining, out: Path) -> int:
+    """The number of tokens. Ctrl-C ends the script, so that no unfinished run is recorded."""
+    outcome = pretrain(plan, out, Placement("torch", "cpu"))
+    pass_on(outcome.signal)
+    return outcome.progress.tokens
+
+
 def trained_loss(plan: Pretraining, split: Split, count: int) -> Row:
     config, batch = plan.config, windows(plan, split, count)
     with tempfile.TemporaryDirectory() as out:
-        tokens = pretrain(plan, Path(out), Placement("torch", "cpu")).progress.tokens
+        tokens = trained(plan, Path(out))
         model = plan.trained(load_backend("torch", device="cpu", precision="fp32"), Path(out))
     parts = zip(np.array_split(batch.inputs, 64), np.array_split(batch.targets, 64), strict=True)
     total = sum(float(model.score(Batch(*part)).losses.sum()) for part in parts)
@@ -102,7 +110,7 @@ def exported(plan: Pretraining) -> Row:
     """Each program reads the files that `convert` wrote."""
     with tempfile.TemporaryDirectory() as folder:
         run, hf, gguf = (Path(folder, name) for name in ("run", "hf", "model.gguf"))
-        pretrain(plan, run, Placement("torch", "cpu"))
+        trained(plan, run)
         twingpt.convert(run, "hf", hf)
         ours, ids = twingpt.load(run, backend="torch"), windows(plan, "val", 4).inputs
         with torch.no_grad():

@@ -2,8 +2,10 @@
 
 import json
 import os
+import sys
 
 import pytest
+from torch.cpu import _is_avx512_bf16_supported
 
 from support import fake_workers
 
@@ -31,7 +33,8 @@ def diagnose(cli, tmp_path, monkeypatch):
 def test_a_sound_machine_shows_each_backends_kernel_and_precision(diagnose):
     outcome = diagnose()
     assert outcome.code == 0 and "No problems found." in outcome.out
-    assert "in fp32; blocked causal (XLA) attention" in outcome.out
+    precision = "bf16" if sys.platform == "linux" and _is_avx512_bf16_supported() else "fp32"
+    assert f"in {precision}; blocked causal (XLA) attention" in outcome.out
 
 
 @pytest.mark.parametrize(("driver", "extra"), [("550.54.15", "cuda12"), ("580.65", "cuda13")])

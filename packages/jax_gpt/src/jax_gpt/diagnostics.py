@@ -67,7 +67,7 @@ def _one_pass(
             wrap_call(module, partial(ended, names[path]))
         if isinstance(module, Attention):
             attend = partial(watched, names.get(layer_of(f"{path}."), path), module.attend)
-            module.attend = nnx.static(attend)
+            module.attend, module.attend_in_window = nnx.static(attend), None
     if plan.outline.fused:
         hidden, head = model.hidden(tokens).reshape(real.size, -1), model.output_head()
         tops = jax.lax.map(lambda row: jnp.abs(head(row)).max(), hidden, batch_size=CHUNK)

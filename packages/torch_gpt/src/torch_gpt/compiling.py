@@ -45,7 +45,7 @@ def eager_on_failure() -> Iterator[None]:
     try:
         with (
             dynamo.patch(suppress_errors=True, disable=_FAILURES.seen or dynamo.disable),
-            autograd.patch(force_non_lazy_backward_lowering=True),  # type: ignore[attr-defined]
+            autograd.patch(force_non_lazy_backward_lowering=True),
         ):
             yield
     finally:

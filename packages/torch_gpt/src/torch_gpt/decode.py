@@ -49,10 +49,11 @@ class TorchDecoder:
         model, self.compiled = network.gpt, spare is not None
         self.model, self.runtime, self.world = model.eval(), runtime, world
         if spare is None:
-            self.cache, self.cast = self._new_cache(rows, capacity), {}
+            storage = Storage(self._new_cache(rows, capacity), {})
         else:
-            self.cache, self.cast = storage = self._reused(spare, rows, capacity)
+            storage = self._reused(spare, rows, capacity)
             weakref.finalize(self, spare.append, storage)
+        self.cache, self.cast = storage
         self.swaps, self.head = kernels.inference_kernels(network), None
         # Autocast would cast every weight again for each token. FSDP holds no whole ones to cast.
         if runtime.dtype != torch.float32 and not world.sharded:

@@ -42,7 +42,8 @@ def activations(network: Network, tokens: Int[Tensor, "batch time"], real: Real)
                 hooks.enter_context(module.register_forward_hook(partial(ended, names[path])))
             if isinstance(module, Attention):
                 attend = partial(watched, names.get(layer_of(f"{path}."), path), module.attend)
-                hooks.enter_context(installed([Swap(module, "attend", attend)]))
+                swaps = [Swap(module, "attend", attend), Swap(module, "attend_in_window", None)]
+                hooks.enter_context(installed(swaps))
         if network.outline.fused:
             hidden, head = network.gpt.hidden(tokens)[real], network.gpt.output_head()
             top = torch.stack([head(rows).abs().max() for rows in hidden.split(CHUNK)]).max()

@@ -16,7 +16,7 @@ from jaxtyping import Float
 class LayerNorm(nnx.LayerNorm):
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         if mask is not None or not _suits(self, x):
-            return super().__call__(x, mask=mask)
+            return jnp.asarray(super().__call__(x, mask=mask))
         normed = _normed(self, x, centres=True)
         return (normed if self.bias is None else normed + self.bias[...]).reshape(x.shape)
 
@@ -24,7 +24,7 @@ class LayerNorm(nnx.LayerNorm):
 class RMSNorm(nnx.RMSNorm):
     def __call__(self, x: Array, mask: Array | None = None) -> Array:
         if mask is not None or not _suits(self, x):
-            return super().__call__(x, mask)
+            return jnp.asarray(super().__call__(x, mask))
         return _normed(self, x, centres=False).reshape(x.shape)
 
 
