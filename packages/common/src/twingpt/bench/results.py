@@ -19,7 +19,7 @@ class Timing(Record):
     rates: list[float]
     """Tokens a second, round by round."""
     rates_after_pause: list[float] = []  # noqa: RUF012
-    """In training, of the step before each round, which follows the other processes' turns."""
+    """In training, of the steps before each round, which follow the other processes' turns."""
     compile_seconds: float
     """How much longer the first call took than a later one."""
     peak_memory: int | None

@@ -63,7 +63,8 @@ def measure(
     """`continuous` is for work that real use repeats without a pause, as training does.
 
     Each process waits while the others have their turns, and the memory that it has freed goes
-    cold. So each of its rounds then starts with one call that is timed apart.
+    cold. So each of its rounds then starts with calls that are timed apart: two, since JAX
+    allocates a queued step's memory while the step before it runs.
     """
     found = Measurements()
     with ExitStack() as stack:
@@ -75,7 +76,7 @@ def measure(
         for turn in range(rounds):
             for one in ready[:: -1 if turn % 2 else 1]:
                 if continuous:
-                    one.rates_after_pause.append(one.worker.call(_rate, 1))
+                    one.rates_after_pause.append(one.worker.call(_rate, min(2, one.calls_a_round)))
                 one.rates.append(one.worker.call(_rate, one.calls_a_round))
                 one.matmul_flops.append(one.worker.call(_matmul_flops))
         found.matmul_flops = max((median(one.matmul_flops) for one in ready), default=0) or None
