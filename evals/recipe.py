@@ -145,7 +145,7 @@ def export_table(runs: pd.DataFrame) -> Iterator[Row]:
         window = run["model.sliding_window"]
         yield {
             "Sliding window": str(window or "none"),
-            "Relative error of transformers' logits": f"{run['logit_error']:.0e}",
+            "Relative error of transformers' logits": f"{run['logit_error']:.1g}",
             "Same greedy text in llama.cpp": (
                 "not exported" if window else f"{run['same_texts']:.0f} of {len(PROMPTS)} prompts"
             ),

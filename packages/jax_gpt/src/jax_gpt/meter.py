@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jax_gpt.device import Runtime
+from jax_gpt.kernels.matmul import product
 from twingpt.backend import MATMUL_REPEATS, MATMUL_SIZE
 from twingpt.system import machine
 
@@ -30,13 +30,13 @@ class JaxMeter:
             yield
 
     def matmul_flops(self) -> float:
-        runtime = self.runtime
+        runtime, multiply = self.runtime, jax.jit(product)
         size = MATMUL_SIZE["cpu" if runtime.platform == "cpu" else "gpu"]
         with runtime.matmuls(), jax.default_device(self.device):
             x = jax.random.normal(jax.random.key(0), (size, size), runtime.dtype)
-            jnp.matmul(x, x).block_until_ready()
+            multiply(x, x).block_until_ready()
             start = time.perf_counter()
             for _ in range(MATMUL_REPEATS):
-                product = jnp.matmul(x, x)
-            product.block_until_ready()
+                result = multiply(x, x)
+            result.block_until_ready()
         return MATMUL_REPEATS * 2 * size**3 / (time.perf_counter() - start)

@@ -16,7 +16,8 @@ from twingpt.system import machine
 from twingpt.system.console import note, warn
 from twingpt.system.errors import UserError
 
-ROUND_SECONDS = 2.0
+ROUND_SECONDS = 0.75
+"""Short, so that all implementations meet the same load on a shared machine."""
 # The processes share the GPU, so JAX must not take it all.
 ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
